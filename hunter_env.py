@@ -1,0 +1,715 @@
+"""The games of "Object-Category Aware Reinforcement Learning" (Yi et al. 2022), and playing episodes of them.
+
+    envs = make_envs("Hunter-Z1C1-v0", num_envs=8)  # or "Crafter-v0", or "module:Id" for any Gymnasium game
+    env = gym.make("hunter_env:Hunter-Z4C4-v0")
+    evaluate(scripted_policy, "Hunter-Z4C4-v0", gif="scripted.gif")
+
+Every game shows 64x64 RGB frames, takes discrete actions and starts its next episode in the step that ends the last.
+Hunter and Crafter put the true kind of each tile in `info["grid"]`, for scoring only. The rules are in docs/games.md.
+This is the one file that the scripts share, and it never imports torch.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import itertools
+import json
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import crafter
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import batch_space
+from PIL import Image
+
+Policy = Callable[[np.ndarray], np.ndarray]  # frames (N, 64, 64, 3) uint8 -> actions (N,)
+Info = dict[str, Any]
+FRAME_SHAPE = (64, 64, 3)
+
+
+class GameError(ValueError):
+    """A game cannot be made or cannot go on. The message is one line, written for the user."""
+
+
+# ---------------------------------------------------------------------------------------------------------------- Ids
+
+PAPER_TASKS = tuple(f"Hunter-{task}-v0" for task in ("Z1C0-Z0C1", "Z1C1", "Z4C0-Z0C4", "Z4C4", "Z4C0", "Z0C4"))
+MAX_CREATURES = 49  # 64 cells, less the hunter and up to 14 walls
+
+
+def hunter_tasks(env_id: str) -> list[tuple[int, int]]:
+    """The (zombies, cows) pairs that a Hunter id names. The paper's spelling, Hunter-Z1C0/Z0C1, is read too."""
+    if not re.fullmatch(r"(hunter_env:)?Hunter-Z\d{1,9}C\d{1,9}([-/]Z\d{1,9}C\d{1,9})*(-v0)?", env_id):
+        raise GameError(
+            f"{env_id!r} is not a Hunter id: write Hunter-ZmCn[-ZmCn...]-v0 for m zombies and n cows, "
+            "such as Hunter-Z1C1-v0 or Hunter-Z1C0-Z0C1-v0"
+        )
+    tasks = [(int(zombies), int(cows)) for zombies, cows in re.findall(r"Z(\d+)C(\d+)", env_id)]
+    for zombies, cows in tasks:
+        if not 1 <= zombies + cows <= MAX_CREATURES:
+            raise GameError(f"{env_id} asks for {zombies + cows} creatures, but 1 to {MAX_CREATURES} fit on the board")
+    return tasks
+
+
+def is_hunter(env_id: str) -> bool:
+    """Whether the id is meant for Hunter, rightly spelled or not."""
+    return bool(re.match(r"(hunter_env:)?hunter(?![a-z]|[\w.]*:)", env_id, re.IGNORECASE))
+
+
+def canonical_id(env_id: str) -> str:
+    """The spelling under which results are stored: hyphenated for Hunter, as given for other games."""
+    if not is_hunter(env_id):
+        return env_id
+    return "-".join(["Hunter", *(f"Z{zombies}C{cows}" for zombies, cows in hunter_tasks(env_id)), "v0"])
+
+
+def game_of(env_id: str) -> str:
+    """The name up to its first hyphen (Hunter, Crafter, MiniGrid). The tasks of one game can share a detector."""
+    return env_id.rpartition(":")[2].partition("-")[0]
+
+
+# ------------------------------------------------------------------------------------------------------------- Hunter
+
+HUNTER_KINDS = ("background", "zombie", "hunter", "cow", "wall")
+EMPTY, ZOMBIE, HUNTER, COW, WALL = range(5)
+UP, DOWN, LEFT, RIGHT = range(4)  # action 0 waits, 1 + direction moves, 5 + direction shoots
+NUM_ACTIONS = 9
+MAX_STEPS = 64
+
+
+def _rays() -> np.ndarray:
+    """(cell, direction, cell) bool: the cells from one cell, itself left out, to the edge. Cell = 8 * row + column."""
+    rows, columns = np.divmod(np.arange(64), 8)
+    down, right = rows - rows[:, None], columns - columns[:, None]
+    vertical, horizontal = right == 0, down == 0
+    return np.stack(
+        [vertical & (down < 0), vertical & (down > 0), horizontal & (right < 0), horizontal & (right > 0)], 1
+    )
+
+
+RAYS = _rays()
+# (cell, direction) -> the next cell. Stepping off the board leads back to the same cell, so nothing moves.
+NEIGHBOUR = np.arange(64)[:, None] + RAYS.any(2) * np.array([-8, 8, -1, 1])
+
+
+def _layouts() -> np.ndarray:
+    """(576, 64) bool: every equally likely way to place the two walls."""
+    layouts = []
+    for a_row, a_column, a_way, b_row, b_column, b_way in itertools.product(
+        (1, 2), (1, 2), range(4), (4, 5, 6), (4, 5, 6), range(4)
+    ):
+        walls = (RAYS[8 * a_row + a_column, a_way] | RAYS[8 * b_row + b_column, b_way]).reshape(8, 8)
+        walls[a_row, a_column] = walls[b_row, b_column] = True
+        if (a_way, b_way) == (DOWN, LEFT):  # these two would seal off a corner
+            walls[b_row, :a_column] = False
+        if (a_way, b_way) == (RIGHT, UP):
+            walls[:a_row, b_column] = False
+        layouts.append(walls.ravel())
+    return np.array(layouts)
+
+
+def _tiles() -> np.ndarray:
+    """(kind, 8, 8, 3) uint8: Crafter's sprites over its sand."""
+    sprites = []
+    for name in ("sand", "zombie", "player", "cow", "stone"):
+        with Image.open(crafter.constants.root / "assets" / f"{name}.png") as image:
+            sprites.append(np.array(image.convert("RGBA").resize((8, 8), Image.Resampling.LANCZOS), float))
+    rgb, alpha = np.array(sprites)[..., :3], np.array(sprites)[..., 3:] / 255
+    return (alpha * rgb + (1 - alpha) * rgb[EMPTY]).astype(np.uint8)
+
+
+LAYOUTS = _layouts()
+TILES = _tiles()
+
+
+def draw(grids: np.ndarray) -> np.ndarray:
+    """Grids (N, 8, 8) -> new frames (N, 64, 64, 3), gathered in one pass, a tile's line of pixels at a time."""
+    lines = 8 * grids[:, :, None, :] + np.arange(8, dtype=np.uint8)[:, None]  # (N, row, line, column)
+    return TILES.reshape(-1, 8 * 3).take(lines, axis=0).reshape(-1, *FRAME_SHAPE)
+
+
+class HunterVectorEnv(VectorEnv):
+    """Hunter on `num_envs` boards at once. The whole state is `grid`, `steps` and the random generator."""
+
+    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
+
+    def __init__(self, env_id: str = "Hunter-Z1C1-v0", num_envs: int = 1, render_mode: str | None = None) -> None:
+        self.tasks = np.array(hunter_tasks(env_id))
+        self.num_envs, self.render_mode = num_envs, render_mode
+        self.single_observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
+        self.single_action_space = gym.spaces.Discrete(NUM_ACTIONS)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.grid = np.zeros((num_envs, 8, 8), np.uint8)  # the true kinds; write to it to set up a board
+        self.steps = np.zeros(num_envs, np.int64)
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+        super().reset(seed=seed)
+        self._deal(np.arange(self.num_envs))
+        return draw(self.grid), self._info()
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+        rewards, terminated, truncated, cleared = self.advance(actions)
+        done, info = terminated | truncated, {}
+        if done.any():  # laid out as Gymnasium's own vector envs do
+            ended = np.flatnonzero(done)
+            final_obs = np.full(self.num_envs, None, object)
+            for board, frame in zip(ended, draw(self.grid[ended]), strict=True):
+                final_obs[board] = frame
+            final_info = {"cleared": cleared, "_cleared": done, "grid": self.grid.copy(), "_grid": done}
+            info = {"final_obs": final_obs, "_final_obs": done, "final_info": final_info, "_final_info": done}
+            self._deal(ended)
+        return draw(self.grid), rewards, terminated, truncated, info | self._info()
+
+    def advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The rules: one step on every board, with no reset. Returns rewards, terminated, truncated and cleared."""
+        actions = np.asarray(actions)
+        if actions.shape != (self.num_envs,) or actions.dtype.kind not in "iu" or ((actions < 0) | (actions > 8)).any():
+            raise GameError(f"Hunter takes {self.num_envs} whole-number actions from 0 to 8, not {actions.tolist()}")
+        cells, boards = self.grid.reshape(-1, 64), np.arange(self.num_envs)
+        here, way = (cells == HUNTER).argmax(1), (actions + 3) % 4
+        if (cells[boards, here] != HUNTER).any():
+            raise GameError("a board has no hunter: call reset() before step()")
+
+        # The hunter moves...
+        there = np.where((actions >= 1) & (actions <= 4), NEIGHBOUR[here, way], here)
+        met = cells[boards, there]
+        eaten, bites = met == COW, (met == ZOMBIE).astype(np.int64)
+        cells[boards, here] = EMPTY
+        cells[boards, np.where(eaten | (met == EMPTY), there, here)] = HUNTER
+
+        # ...or shoots, through everything.
+        shot = (actions >= 5)[:, None] & RAYS[here, way] & (cells == ZOMBIE)
+        cells[shot] = EMPTY
+
+        # The zombies of a board move one after another, in random order; the boards move together.
+        owner, origins = np.nonzero(cells == ZOMBIE)
+        origins = origins[np.argsort(owner + self.np_random.random(len(owner)))]
+        targets = NEIGHBOUR[origins, self.np_random.integers(4, size=len(owner))]
+        turns = np.arange(len(owner)) - np.searchsorted(owner, owner)
+        for turn in range(turns.max(initial=-1) + 1):
+            now = turns == turn
+            board, origin, target = owner[now], origins[now], targets[now]
+            met = cells[board, target]
+            bites[board] += met == HUNTER
+            cells[board, origin] = EMPTY
+            cells[board, np.where(met == EMPTY, target, origin)] = ZOMBIE
+
+        self.steps += 1
+        cleared = ~((cells == ZOMBIE) | (cells == COW)).any(1)
+        terminated = cleared | (bites > 0)
+        rewards = 5.0 * cleared + eaten + shot.sum(1) - bites
+        return rewards, terminated, (self.steps >= MAX_STEPS) & ~terminated, cleared
+
+    def render(self) -> Any:
+        return tuple(draw(self.grid))
+
+    def _deal(self, boards: np.ndarray) -> None:
+        """Start new episodes on these boards."""
+        rng, count = self.np_random, len(boards)
+        walls = LAYOUTS[rng.integers(len(LAYOUTS), size=count)]
+        zombies, cows = self.tasks[rng.integers(len(self.tasks), size=count)].T[..., None]
+        rank = (rng.random((count, 64)) + walls).argsort(1).argsort(1)  # the free cells in random order, walls last
+        kinds = np.select([walls, rank == 0, rank <= zombies, rank <= zombies + cows], [WALL, HUNTER, ZOMBIE, COW])
+        self.grid[boards], self.steps[boards] = kinds.reshape(-1, 8, 8), 0
+
+    def _info(self) -> Info:
+        return {"grid": self.grid.copy(), "_grid": np.ones(self.num_envs, bool)}
+
+
+class HunterEnv(gym.Env):
+    """One Hunter board as a plain Gymnasium env."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
+
+    def __init__(self, env_id: str = "Hunter-Z1C1-v0", render_mode: str | None = None) -> None:
+        self.boards, self.render_mode = HunterVectorEnv(env_id, 1), render_mode
+        self.observation_space = self.boards.single_observation_space
+        self.action_space = self.boards.single_action_space
+
+    @property
+    def grid(self) -> np.ndarray:
+        """(8, 8): the true kinds; write to it to set up a board."""
+        return self.boards.grid[0]
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+        super().reset(seed=seed)
+        self.boards.np_random = self.np_random
+        return self.boards.reset()[0][0], {"grid": self.grid.copy()}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
+        reward, terminated, truncated, cleared = (x.item() for x in self.boards.advance(np.array([action])))
+        return draw(self.boards.grid)[0], reward, terminated, truncated, {"grid": self.grid.copy(), "cleared": cleared}
+
+    def render(self) -> Any:
+        return draw(self.boards.grid)[0] if self.render_mode else None
+
+
+# ------------------------------------------------------------------------------------------------------------ Crafter
+
+CRAFTER_KINDS = ("void", *crafter.constants.materials, "player", "cow", "zombie", "skeleton", "arrow", "plant")
+ACHIEVEMENTS = tuple(crafter.constants.achievements)
+
+
+class _RepeatableCrafter(crafter.Env):
+    def _balance_chunk(self, chunk: Any, objs: Any) -> None:
+        # Crafter draws the creature to despawn from a set, whose order follows memory addresses.
+        super()._balance_chunk(chunk, sorted(objs, key=lambda creature: tuple(creature.pos)))
+
+
+class CrafterEnv(gym.Env):
+    """The `crafter` package behind Gymnasium's interface. `info["grid"]` holds the 7x9 tiles on screen."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        self.game, self.render_mode = _RepeatableCrafter(seed=0), render_mode
+        self.observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
+        self.action_space = gym.spaces.Discrete(len(crafter.constants.actions))
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+        super().reset(seed=seed)
+        self.game._seed, self.game._episode = int(self.np_random.integers(2**31 - 1)), 0
+        self.frame = np.ascontiguousarray(self.game.reset())
+        return self.frame, self._info(self.game._sem_view())
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
+        frame, reward, done, raw = self.game.step(action)
+        self.frame, info, died = np.ascontiguousarray(frame), self._info(raw["semantic"]), raw["discount"] == 0
+        if done:
+            info["achievements"] = np.array([raw["achievements"][name] for name in ACHIEVEMENTS], np.int64)
+        return self.frame, float(reward), died, bool(done) and not died, info
+
+    def render(self) -> Any:
+        return self.frame.copy()  # drawing again would change the game: night noise comes from the world's generator
+
+    def _info(self, semantic: np.ndarray) -> Info:
+        x, y = self.game._player.pos
+        padded = np.zeros((semantic.shape[0] + 8, semantic.shape[1] + 6), np.uint8)  # "void" beyond the map
+        padded[4:-4, 3:-3] = semantic
+        return {"grid": padded[x : x + 9, y : y + 7].T.copy()}
+
+
+def crafter_score(success_rates: Sequence[float]) -> float:
+    """Crafter's score: the geometric mean of 1 + each success rate in percent, less 1."""
+    return float(np.expm1(np.log1p(success_rates).mean()))
+
+
+def _crafter_worker() -> gym.Env:
+    """Leave Ctrl-C and SIGTERM to the parent, which needs its workers until it has saved; never outlive it."""
+    parent = multiprocessing.parent_process()
+    if parent is not None and multiprocessing.current_process().daemon:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (errors travel to the parent; a lost parent is no news)
+        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
+    return CrafterEnv()
+
+
+class CrafterVectorEnv(AsyncVectorEnv):
+    """Crafter in one worker process per env. A dead worker raises GameError, and closing never waits for one."""
+
+    def __init__(self, num_envs: int) -> None:
+        if num_envs > 256:
+            raise GameError(f"Crafter takes a process for each env: ask for 256 at most, not {num_envs}")
+        if importlib.util.find_spec("numba") is None:
+            print("Crafter runs about three times as fast after `pip install numba`.", file=sys.stderr)
+        else:
+            CrafterEnv().reset(seed=0)  # compile the world generator once, not in every worker
+        with self._watch():
+            super().__init__([_crafter_worker] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+        with self._watch():
+            return super().reset(seed=_spread(seed, self.num_envs), options=options)
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+        with self._watch():
+            return super().step(actions)
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        for process in self.processes:
+            process.kill()
+            process.join()
+        for pipe in filter(None, self.parent_pipes):
+            pipe.close()
+
+    @contextlib.contextmanager
+    def _watch(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            self.close()
+            raise GameError("a Crafter worker process died (killed, or out of memory?)") from error
+
+
+# ------------------------------------------------------------------------------------------------- Any Gymnasium game
+
+
+def to_frame(picture: np.ndarray) -> np.ndarray:
+    """An RGB uint8 picture of any size -> a new 64x64 frame, each pixel the mean of the area it covers."""
+    return np.array(Image.fromarray(picture).resize(FRAME_SHAPE[:2], Image.Resampling.BOX))
+
+
+class PixelGame(gym.Wrapper):
+    """A Gymnasium game seen through 64x64 frames: its observation if that is an RGB image, else its rendering."""
+
+    def __init__(self, env_id: str) -> None:
+        env = self._make(env_id)
+        seen, actions = env.observation_space, env.action_space
+        if not isinstance(actions, gym.spaces.Discrete):
+            kind = "continuous" if isinstance(actions, gym.spaces.Box) else type(actions).__name__
+            raise GameError(f"{env_id} has {kind} actions, but these agents need one Discrete action space")
+        shape = seen.shape or ()
+        self.rendered = not (seen.dtype == np.uint8 and len(shape) == 3 and shape[2] == 3)
+        if self.rendered:
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise GameError(f"{env_id} draws nothing: it needs RGB uint8 observations or render_mode='rgb_array'")
+            env = self._make(env_id, render_mode="rgb_array")
+        super().__init__(env)
+        self.env_id, self.first_action = env_id, int(actions.start)
+        self.observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
+        self.action_space = gym.spaces.Discrete(int(actions.n))
+
+    # The game's own infos are dropped: nothing reads them, and batching fails on those whose types vary.
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+        return self._frame(self.env.reset(seed=seed, options=options)[0]), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
+        seen, reward, terminated, truncated, _ = self.env.step(self.first_action + int(action))
+        return self._frame(seen), float(reward), bool(terminated), bool(truncated and not terminated), {}
+
+    def _frame(self, observation: Any) -> np.ndarray:
+        try:
+            picture = np.asarray(self.env.render() if self.rendered else observation)
+        except (gym.error.DependencyNotInstalled, ImportError, NotImplementedError) as error:
+            raise GameError(f"{self.env_id} draws nothing: {_one_line(error)}") from error
+        if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] not in (3, 4):
+            raise GameError(f"{self.env_id} draws nothing usable: {picture.dtype} {picture.shape}, not uint8 (H, W, 3)")
+        return to_frame(picture[..., :3])
+
+    @staticmethod
+    def _make(env_id: str, **options: Any) -> gym.Env:
+        try:
+            return gym.make(env_id, disable_env_checker=True, **options)
+        except (ImportError, gym.error.DependencyNotInstalled) as error:
+            cause = _one_line(error.__cause__ or error)
+            raise GameError(f"{env_id} needs a package that is not installed or on PYTHONPATH: {cause}") from error
+        except (gym.error.Error, TypeError, ValueError) as error:
+            raise GameError(
+                f"cannot make {env_id!r}: {_one_line(error)} Ids look like Hunter-ZmCn-v0 (Hunter-Z1C1-v0), "
+                "Crafter-v0 or module:Id (minigrid:MiniGrid-Empty-8x8-v0)"
+            ) from error
+
+
+class _PixelVectorEnv(SyncVectorEnv):
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+        return super().reset(seed=_spread(seed, self.num_envs), options=options)
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def _spread(seed: Any, count: int) -> Any:
+    """One seed per env. Gymnasium's own seed + i would let the runs with seeds 1 and 2 share all envs but one."""
+    return np.random.SeedSequence(seed).generate_state(count, np.uint64).tolist() if isinstance(seed, int) else seed
+
+
+# -------------------------------------------------------------------------------------------------------- Making games
+
+for _id in PAPER_TASKS:
+    if _id not in gym.registry:
+        gym.register(
+            _id, "hunter_env:HunterEnv", vector_entry_point="hunter_env:HunterVectorEnv", kwargs={"env_id": _id}
+        )
+if "Crafter-v0" not in gym.registry:
+    gym.register("Crafter-v0", "hunter_env:CrafterEnv")
+
+
+def is_crafter(env_id: str) -> bool:
+    return env_id.removeprefix("hunter_env:") == "Crafter-v0"
+
+
+def make_env(env_id: str) -> gym.Env:
+    """A single env of any game that `make_envs` serves."""
+    return HunterEnv(env_id) if is_hunter(env_id) else CrafterEnv() if is_crafter(env_id) else PixelGame(env_id)
+
+
+def make_envs(env_id: str, num_envs: int) -> VectorEnv:
+    """A vector env with same-step autoreset. A frame that it has handed out is never written again."""
+    if num_envs < 1:
+        raise GameError(f"num_envs must be at least 1, not {num_envs}")
+    if is_hunter(env_id):
+        return HunterVectorEnv(env_id, num_envs)
+    if is_crafter(env_id):
+        return CrafterVectorEnv(num_envs)
+    return _PixelVectorEnv([functools.partial(PixelGame, env_id)] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+
+
+def count_actions(env_id: str, *others: str) -> int:
+    """How many actions a game has. Raises GameError unless it and the others start, draw and have that many."""
+    counts = {}
+    for name in dict.fromkeys((env_id, *others)):
+        with contextlib.closing(make_env(name)) as env:
+            if isinstance(env, PixelGame):
+                env.reset(seed=0)
+            counts[name] = int(env.action_space.n)  # type: ignore[attr-defined]
+        if counts[name] != counts[env_id]:
+            raise GameError(f"{name} has {counts[name]} actions, but an agent for {env_id} has {counts[env_id]}")
+    return counts[env_id]
+
+
+def true_kinds(env_id: str) -> tuple[tuple[str, ...], int] | None:
+    """The names of the numbers in `info["grid"]` and a tile's side in pixels, or None for a game without a grid."""
+    return (HUNTER_KINDS, 8) if is_hunter(env_id) else (CRAFTER_KINDS, 7) if is_crafter(env_id) else None
+
+
+# ------------------------------------------------------------------------------------------------- Reference policies
+
+
+def random_policy(num_actions: int = NUM_ACTIONS, seed: int = 0) -> Policy:
+    """A policy that picks every action equally often."""
+    rng = np.random.default_rng(seed)
+    return lambda frames: rng.integers(num_actions, size=len(frames))
+
+
+def blind_policy(seed: int = 0) -> Policy:
+    """A Hunter policy that shoots at random. A return below its own shows no use of the picture."""
+    rng = np.random.default_rng(seed)
+    return lambda frames: rng.integers(5, 9, size=len(frames))
+
+
+def scripted_policy(frames: np.ndarray) -> np.ndarray:
+    """Near-perfect Hunter: shoot what is in line, else take the shortest safe way to a cow or a line of fire."""
+    centres = frames[:, 4::8, 4::8].reshape(-1, 64, 1, 3)  # a tile's centre pixel tells its kind
+    cells = (centres == TILES[:, 4, 4]).all(3).argmax(2)
+    boards, here, zombies = np.arange(len(cells)), (cells == HUNTER).argmax(1), cells == ZOMBIE
+    adjacent = zombies[boards[:, None], NEIGHBOUR[here]]  # (N, direction): these could bite next, so they go first
+    in_line = (RAYS[here] & zombies[:, None]).sum(2) + 8 * adjacent
+
+    free = ~zombies & (cells != WALL)
+    safe = free & ~zombies[:, NEIGHBOUR].any(2)
+    goal = safe & ((cells == COW) | (zombies.astype(np.float32) @ RAYS.any(1).astype(np.float32) > 0))
+    distance = np.where(goal, 0, 64)
+    while True:  # breadth-first, on all boards at once
+        nearer = np.where(safe, np.minimum(distance, distance[:, NEIGHBOUR].min(2) + 1), distance)
+        if (nearer == distance).all():
+            break
+        distance = nearer
+    options = np.column_stack([here, NEIGHBOUR[here]])  # where actions 0 to 4 lead
+    cost = (distance + 100 * ~safe + 1000 * ~free)[boards[:, None], options]
+    return np.where(in_line.any(1), 5 + in_line.argmax(1), cost.argmin(1))
+
+
+# --------------------------------------------------------------------------------------------------------- Evaluation
+
+EVAL_SEED = 2**40  # above any seed that the scripts accept for training
+EVAL_MAX_STEPS = 10_000  # so that a game without a time limit cannot hold up a run
+
+
+class _OneEpisode(gym.Wrapper):
+    """Stands still once its episode is over, so that a slow game spends nothing while the others finish."""
+
+    last: np.ndarray | None = None
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+        return self.env.reset(seed=seed, options=options) if self.last is None else (self.last, {})
+
+    def step(self, action: int) -> tuple[np.ndarray, Any, bool, bool, Info]:
+        if self.last is not None:
+            return self.last, 0.0, False, False, {}
+        frame, reward, terminated, truncated, _ = self.env.step(action)
+        self.last = frame if terminated or truncated else None
+        return frame, reward, terminated, truncated, {}
+
+
+def evaluation_ids(env_id: str, given: Sequence[str] = ()) -> tuple[str, ...]:
+    """The ids given, as stored; without any, the training task and, for Hunter, the paper's test task (Fig. 5)."""
+    return tuple(dict.fromkeys(map(canonical_id, given or [env_id, *["Hunter-Z4C4-v0"] * is_hunter(env_id)])))
+
+
+def default_episodes(env_id: str) -> int:
+    return 500 if is_hunter(env_id) else 50
+
+
+def evaluate(
+    policy: Policy, env_id: str, episodes: int | None = None, seed: int = EVAL_SEED, gif: str | Path | None = None
+) -> Info:
+    """Play fixed episodes to their end: `return_mean`, `return_se`, `episodes` and, for Hunter, `clear_rate`.
+
+    Each env plays exactly one episode; taking the first to finish would favour short ones. The policy is shown the
+    frames of the envs still playing. `gif` names a file for the first few episodes.
+    """
+    episodes, hunter = default_episodes(env_id) if episodes is None else episodes, is_hunter(env_id)
+    if episodes < 1:
+        raise GameError(f"episodes must be at least 1, not {episodes}")
+    returns, cleared = np.zeros(episodes), np.zeros(episodes, bool)
+    films: list[list[np.ndarray]] = [[] for _ in range(min(episodes, 5 if hunter else 2) if gif else 0)]
+    batch = 500 if hunter else 25
+    for first in range(0, episodes, batch):
+        count = min(batch, episodes - first)
+        singles = [lambda: _OneEpisode(make_env(env_id))] * count
+        envs = make_envs(env_id, count) if hunter else _PixelVectorEnv(singles, autoreset_mode=AutoresetMode.SAME_STEP)
+        with contextlib.closing(envs):
+            frames, _ = envs.reset(seed=seed + first)
+            playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
+            filmed = films[first:]
+            for film, frame in zip(filmed, frames, strict=False):
+                film.append(frame.copy())
+            for _ in range(EVAL_MAX_STEPS):
+                actions[playing] = policy(frames[playing])
+                frames, rewards, terminated, truncated, info = envs.step(actions)
+                done = terminated | truncated
+                returns[first : first + count] += playing * rewards
+                if hunter and done.any():
+                    cleared[first : first + count] |= playing & info["final_info"]["cleared"]
+                for i in np.flatnonzero(playing[: len(filmed)]):
+                    filmed[i].extend([info["final_obs"][i]] * 3 if done[i] else [frames[i].copy()])
+                playing &= ~done
+                if not playing.any():
+                    break
+    if gif:
+        save_gif([frame for film in films for frame in film[:500]], gif)
+    return {
+        "return_mean": float(returns.mean()),
+        "return_se": float(returns.std(ddof=1) / episodes**0.5) if episodes > 1 else None,
+        "episodes": episodes,
+        "clear_rate": float(cleared.mean()) if hunter else None,
+    }
+
+
+def save_gif(frames: Sequence[np.ndarray], path: str | Path, scale: int = 4) -> None:
+    images = [Image.fromarray(frame.repeat(scale, 0).repeat(scale, 1)) for frame in frames]
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    images[0].save(path, format="GIF", save_all=True, append_images=images[1:], duration=200, loop=0)
+
+
+def file_name(env_id: str) -> str:
+    return re.sub(r"[^\w.-]", "_", env_id)
+
+
+def beside_references(scores: Info) -> str:
+    """A table of scores (env id -> what `evaluate` returned) beside the reference policies' on the same seeds."""
+    width = max(map(len, scores), default=0) + 2
+    lines = [f"{'return':<{width}}{'agent':>16}{'cleared':>9}{'random':>9}{'blind':>9}{'scripted':>10}"]
+    for env_id, score in scores.items():
+        policies = [random_policy(count_actions(env_id)), *([blind_policy(), scripted_policy] * is_hunter(env_id))]
+        means = [f"{evaluate(policy, env_id, score['episodes'])['return_mean']:.2f}" for policy in policies]
+        random, blind, scripted = [*means, "-", "-"][:3]
+        agent = f"{score['return_mean']:.2f}" + ("" if score["return_se"] is None else f" +- {score['return_se']:.2f}")
+        cleared = "-" if score["clear_rate"] is None else f"{score['clear_rate']:.0%}"
+        lines.append(f"{env_id:<{width}}{agent:>16}{cleared:>9}{random:>9}{blind:>9}{scripted:>10}")
+    return "\n".join(lines)
+
+
+# -------------------------------------------------------------------------------------------------- Training episodes
+
+
+class Episodes:
+    """Plays the episodes of a training run and keeps their statistics, in memory that does not grow with the run.
+
+    For Crafter it also counts achievements and appends each episode to `stats_file`, in Crafter's own format.
+    """
+
+    CURVE_POINTS = 50
+
+    def __init__(self, env_id: str, num_envs: int, total_steps: int, seed: int, stats_file: Path | None = None) -> None:
+        self.envs, self.crafter = make_envs(env_id, num_envs), is_crafter(env_id)
+        self.total_steps, self.seed, self.stats_file = total_steps, seed, stats_file
+        self.window = max(1, min(1_000_000, total_steps // 10))  # the paper's final window is 1M of 25M steps
+        self.steps, self.under_way = 0, False  # until the episodes are under way, `reset` must come before `step`
+        self.running = np.zeros((num_envs, 2))  # return and length so far
+        self.bins = np.zeros((self.CURVE_POINTS, 2))  # episodes and summed return, by the step at which they ended
+        self.totals = np.zeros((2, 2 + len(ACHIEVEMENTS)))  # whole run, final window: episodes, return, successes
+        self.recent: list[list[float]] = []
+
+    def reset(self) -> np.ndarray:
+        """Start new episodes: after a resume, other ones than the run began with."""
+        self.running[:], self.under_way = 0, True
+        return self.envs.reset(seed=self.seed + (self.steps << 64))[0]
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+        frames, rewards, terminated, truncated, info = self.envs.step(actions)
+        self.steps += len(actions)
+        self.running[:, 0] += rewards
+        self.running[:, 1] += 1
+        for i in np.flatnonzero(terminated | truncated):
+            total, length = self.running[i].tolist()
+            self.running[i] = 0
+            self.recent.append([total, length])
+            self.bins[(min(self.steps, self.total_steps) - 1) * self.CURVE_POINTS // self.total_steps] += 1, total
+            if self.crafter:
+                self._count_achievements(total, int(length), info["final_info"]["achievements"][i])
+        return frames, rewards, terminated, truncated, info
+
+    def scalars(self) -> dict[str, float]:
+        """TensorBoard tags and values: means over the episodes that ended since the last call, and Crafter's rates."""
+        if not self.recent:
+            return {}
+        (total, length), self.recent = np.mean(self.recent, 0).tolist(), []
+        scalars = {"charts/episodic_return": total, "charts/episodic_length": length}
+        for span, summary in self._crafter().items():
+            if summary["episodes"]:
+                rates = {"score": summary["score"], **summary["success_rates"]}
+                scalars |= {f"crafter_{span}/{name}": rate for name, rate in rates.items()}
+        return scalars
+
+    def summary(self) -> Info:
+        """For result.json: `curve`, a list of [step, mean return], and for Crafter its scores."""
+        ends = [(i + 1) * self.total_steps // self.CURVE_POINTS for i in range(self.CURVE_POINTS)]
+        curve = [[end, round(total / n, 4)] for end, (n, total) in zip(ends, self.bins.tolist(), strict=True) if n]
+        return {"curve": curve} | ({"crafter": self._crafter()} if self.crafter else {})
+
+    def state_dict(self) -> Info:
+        """Plain values only. Hunter's boards are among them; other games cannot be saved in mid-episode."""
+        state = {name: getattr(self, name).tolist() for name in ("running", "bins", "totals")} | {"steps": self.steps}
+        if isinstance(envs := self.envs, HunterVectorEnv):
+            state |= {
+                "grid": envs.grid.tolist(),
+                "ages": envs.steps.tolist(),
+                "rng": envs.np_random.bit_generator.state,
+            }
+        return state
+
+    def load_state_dict(self, state: Info) -> None:
+        self.steps = state["steps"]
+        self.running[:], self.bins[:], self.totals[:] = state["running"], state["bins"], state["totals"]
+        if isinstance(envs := self.envs, HunterVectorEnv):
+            envs.grid[:], envs.steps[:], envs.np_random.bit_generator.state = state["grid"], state["ages"], state["rng"]
+            self.under_way = self.steps > 0
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _count_achievements(self, total: float, length: int, counts: np.ndarray) -> None:
+        in_window = self.steps > self.total_steps - self.window
+        self.totals[: 1 + in_window] += [1, total, *(counts > 0)]
+        if self.stats_file:
+            named = {f"achievement_{name}": count for name, count in zip(ACHIEVEMENTS, counts.tolist(), strict=True)}
+            with self.stats_file.open("a") as file:
+                file.write(json.dumps({"length": length, "reward": round(total, 1), **named}) + "\n")
+
+    def _crafter(self) -> Info:
+        spans = {"all": self.total_steps, "final_window": self.window} if self.crafter else {}
+        summaries: Info = {}
+        for (span, steps), (episodes, total, *successes) in zip(spans.items(), self.totals.tolist(), strict=False):
+            rates = [100 * count / episodes for count in successes] if episodes else []
+            summaries[span] = {
+                "steps": steps,
+                "episodes": int(episodes),
+                "return_mean": total / episodes if episodes else None,
+                "score": crafter_score(rates) if episodes else None,
+                "success_rates": dict(zip(ACHIEVEMENTS, rates, strict=False)),
+            }
+        return summaries
