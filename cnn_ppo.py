@@ -1,0 +1,514 @@
+"""Plain PPO (Schulman et al. 2017) as a baseline of "Object-Category Aware Reinforcement Learning".
+
+    python cnn_ppo.py --env-id Hunter-Z1C1-v0 --preset quick    # minutes on a laptop
+    python cnn_ppo.py --env-id Hunter-Z1C1-v0                   # the paper's settings
+    python cnn_ppo.py --eval-only --run-dir DIR --eval-env-ids Hunter-Z8C8-v0
+
+The same encoder as OCARL's, then an MLP. Nothing in it knows about objects.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import io
+import json
+import math
+import os
+import platform
+import re
+import signal
+import sys
+import time
+import zipfile
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+import hunter_env
+
+SCRIPT, FORMAT = Path(__file__).stem, 1  # FORMAT numbers the layout of every file written here
+
+
+def whole_number(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(float(words[0]))
+
+
+Int = Annotated[  # an int flag that also takes 1e6
+    int,
+    tyro.constructors.PrimitiveConstructorSpec(1, "INT", whole_number, lambda x: type(x) is int, lambda x: [f"{x}"]),
+]
+
+
+@dataclass
+class Args:
+    """Train plain PPO. The defaults shown are the paper's (Table 3). The same command again resumes a stopped run."""
+
+    encoder: Literal["impala", "patch"] = "impala"  # the paper's encoder, or one with a twentieth of its arithmetic
+
+    env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
+    preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
+    seed: Int = 1  # seeds the weights, the games and the actions
+    total_timesteps: Int = 5_000_000  # steps of training, rounded down to whole rollouts
+    learning_rate: float = 5e-4  # Adam's step size
+    anneal_lr: bool = False  # let the learning rate fall to 0 over the second half
+    num_envs: Int = 8  # games played side by side
+    num_steps: Int = 128  # steps of each game in a rollout
+    gamma: float = 0.99  # discount factor
+    gae_lambda: float = 0.95  # lambda of generalised advantage estimation
+    num_minibatches: Int = 4  # minibatches in a rollout
+    update_epochs: Int = 3  # passes over a rollout (the released code makes 4)
+    norm_adv: bool = True  # normalise the advantages of each minibatch
+    clip_coef: float = 0.2  # PPO's clip range
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value's mean squared error
+    max_grad_norm: float = 0.5  # gradients are clipped to this norm
+
+    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
+    run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
+    save_every: Int = 20_000  # steps between checkpoints
+    eval_every: Int = 100_000  # steps between evaluations during training, which play a fifth of --eval-episodes
+    eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
+    eval_episodes: Int | None = None  # episodes a task in the final evaluation; by default 500 for Hunter, else 50
+    eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
+    capture_video: bool = False  # save GIFs of the final evaluation under videos/
+
+    # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
+    FREE: ClassVar = ("device", "run_dir", "save_every", "eval_", "capture_video")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "quick": {
+        **{"encoder": "patch", "total_timesteps": 409_600, "num_envs": 32, "num_steps": 32, "eval_every": 40_960},
+        **{"learning_rate": 2e-3, "anneal_lr": True, "gamma": 0.95, "gae_lambda": 0.8, "update_epochs": 2},
+    },
+}
+
+
+# --------------------------------------------------------------------------------------------------------- The networks
+
+
+def to_images(frames: Tensor) -> Tensor:
+    """Frames (B, 64, 64, 3) uint8 -> images (B, 3, 64, 64) in [0, 1], channels last in memory, as convolutions like."""
+    return frames.permute(0, 3, 1, 2).float().div_(255)
+
+
+def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(linear(inputs, hidden), nn.ReLU(), linear(hidden, outputs))
+
+
+def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1, padding: int = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding)
+    nn.init.xavier_uniform_(layer.weight)
+    layer.bias = nn.Parameter(torch.zeros(outputs))
+    return layer
+
+
+class Residual(nn.Sequential):
+    def __init__(self, channels: int) -> None:
+        super().__init__(nn.ReLU(), conv(channels, channels), nn.ReLU(inplace=True), conv(channels, channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def make_encoder(kind: str) -> nn.Sequential:
+    """Images (B, 3, 64, 64) -> Z (B, 32, 8, 8)."""
+    if kind == "patch":
+        return nn.Sequential(conv(3, 32, size=8, stride=8, padding=0), Residual(32), nn.ReLU())
+    layers: list[nn.Module] = []
+    for inputs, width in ((3, 16), (16, 32), (32, 32)):  # IMPALA (Espeholt et al. 2018)
+        layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]
+    return nn.Sequential(*layers, nn.ReLU())
+
+
+class Agent(nn.Module):
+    """`perceive` does the frozen work, once per frame. `forward` takes what it returns."""
+
+    def __init__(self, args: Args, num_actions: int) -> None:
+        super().__init__()
+        self.encoder = make_encoder(args.encoder)
+        self.mlp = nn.Sequential(linear(64 * 32, 256), nn.ReLU(), two_layers(256, 256, 256), nn.ReLU())
+        self.actor, self.critic = linear(256, num_actions, 0.01), linear(256, 1, 1)
+
+    def perceive(self, frames: Tensor) -> tuple[Tensor, ...]:
+        return (frames,)
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the logits (B, actions), the value (B,) and the weighted auxiliary loss."""
+        cells = self.encoder(to_images(frames)).flatten(2).mT  # Z, (B, 64, 32)
+        summary = self.mlp(cells.flatten(1))
+        return self.actor(summary), self.critic(summary)[:, 0], cells.new_zeros(())
+
+
+# ------------------------------------------------------------------------------------------------------------------ PPO
+
+
+def sample_actions(logits: Tensor) -> Tensor:
+    """By the Gumbel-max trick, on the CPU: one generator then holds all of a run's randomness, on any device."""
+    return (logits.cpu() - torch.empty(logits.shape).exponential_().log()).argmax(1)
+
+
+def estimate_advantages(rewards: Tensor, values: Tensor, done: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """GAE (Schulman et al. 2016). `rewards` and `done` are (T, N); `values` is (T + 1, N) and ends with V(s_T)."""
+    advantages = rewards + gamma * ~done * values[1:] - values[:-1]
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += gamma * gae_lambda * ~done[t] * advantages[t + 1]
+    return advantages
+
+
+def ppo_loss(
+    args: Args, logits: Tensor, value: Tensor, action: Tensor, old_log_prob: Tensor, advantage: Tensor, target: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """L_RL (Schulman et al. 2017) and its terms, under CleanRL's names."""
+    log_probs = logits.log_softmax(1)
+    log_ratio = log_probs.gather(1, action[:, None])[:, 0] - old_log_prob
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    terms = {
+        "policy_loss": -torch.min(ratio * advantage, clipped * advantage).mean(),
+        "value_loss": F.mse_loss(value, target),  # as in the released code; CleanRL halves it
+        "entropy": -(log_probs.exp() * log_probs).sum(1).mean(),
+        "old_approx_kl": -log_ratio.mean(),
+        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "clipfrac": (ratio != clipped).float().mean(),
+    }
+    return terms["policy_loss"] + args.vf_coef * terms["value_loss"] - args.ent_coef * terms["entropy"], terms
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
+    device, earlier = pick_device(args.device), earlier_run(args)
+    torch.manual_seed(args.seed)
+    agent = Agent(args, hunter_env.count_actions(args.env_id, *args.eval_env_ids))
+    agent.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if args.eval_only:
+        return evaluate_checkpoint(args, agent)
+    if earlier and earlier["kind"] == "result":
+        print(f"{args.run_dir} is finished. To evaluate it again, add --eval-only.")
+        return earlier
+    if args.preset == "paper" and device.type == "cpu":
+        print("The paper preset takes hours on a CPU. For minutes, use --preset quick.", flush=True)
+
+    parameters = [p for p in agent.parameters() if p.requires_grad]
+    optimizer = torch.optim.Adam(parameters, args.learning_rate, fused=True)
+    batch_size = args.num_envs * args.num_steps
+    total = args.total_timesteps // batch_size * batch_size
+    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, Path(args.run_dir, "stats.jsonl"))
+
+    def perceive(frames: np.ndarray) -> tuple[Tensor, ...]:
+        return agent.perceive(torch.from_numpy(frames).to(device))
+
+    with contextlib.closing(games), Run(args, total, earlier, agent=agent, optimizer=optimizer, games=games) as run:
+        inputs = tuple(x.to(device) for x in run.kept["inputs"]) if games.under_way else perceive(games.reset())
+        seen = [x.new_empty(args.num_steps, *x.shape) for x in inputs]  # frames stay uint8, on the device
+        rewards, log_probs = torch.zeros(2, args.num_steps, args.num_envs, device=device)
+        values = torch.zeros(args.num_steps + 1, args.num_envs, device=device)
+        actions, done = torch.zeros_like(rewards, dtype=torch.long), torch.zeros_like(rewards, dtype=torch.bool)
+        curves = run.kept.setdefault("eval_curves", {})
+        while run.step < total:
+            # Collect a rollout.
+            with torch.no_grad():
+                for t in range(args.num_steps):
+                    for store, x in zip(seen, inputs, strict=True):
+                        store[t] = x
+                    logits, values[t], _ = agent(*inputs)
+                    actions[t] = action = sample_actions(logits)
+                    log_probs[t] = logits.log_softmax(1).gather(1, actions[t, :, None])[:, 0]
+                    frames, reward, terminated, truncated, info = games.step(action.numpy())
+                    rewards[t], done[t] = torch.from_numpy(reward).float(), torch.from_numpy(terminated | truncated)
+                    if truncated.any():  # running out of time is not death: the last state still had its value
+                        final_value = agent(*perceive(np.stack(info["final_obs"][truncated])))[1]
+                        rewards[t, np.flatnonzero(truncated)] += args.gamma * final_value
+                    inputs = perceive(frames)
+                values[-1] = agent(*inputs)[1]
+                advantages = estimate_advantages(rewards, values, done, args.gamma, args.gae_lambda)
+                targets = advantages + values[:-1]
+
+            # Learn from it.
+            learning_rate = args.learning_rate * (min(1, 2 - 2 * run.step / total) if args.anneal_lr else 1)
+            optimizer.param_groups[0]["lr"] = learning_rate
+            batch = [x.flatten(0, 1) for x in (*seen, actions, log_probs, advantages, targets)]
+            history = []
+            for _ in range(args.update_epochs):
+                for indices in torch.randperm(batch_size).to(device).chunk(args.num_minibatches):
+                    *stored, action, log_prob, advantage, target = (x.index_select(0, indices) for x in batch)
+                    if args.norm_adv:
+                        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+                    logits, value, auxiliary = agent(*stored)
+                    loss, terms = ppo_loss(args, logits, value, action, log_prob, advantage, target)
+                    optimizer.zero_grad()
+                    (loss + auxiliary).backward()  # Eq. 3
+                    terms |= {"auxiliary_loss": auxiliary}
+                    terms["grad_norm"] = nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
+                    optimizer.step()
+                    history.append(torch.stack(list(terms.values())).detach())
+
+            # Log, evaluate and save.
+            explained = 1 - advantages.var() / (targets.var() + 1e-8)
+            means = torch.cat([torch.stack(history).mean(0), explained[None]]).tolist()  # one read from the device
+            scalars = {f"losses/{name}": mean for name, mean in zip([*terms, "explained_variance"], means, strict=True)}
+            if games.steps == total or games.steps // args.eval_every > run.step // args.eval_every:
+                for env_id, score in evaluate(args, agent, final=False).items():
+                    scalars[f"eval/{env_id}"] = score["return_mean"]
+                    curves.setdefault(env_id, []).append([games.steps, score["return_mean"]])
+            run.kept["inputs"] = inputs
+            run.advance(games.steps, scalars | games.scalars() | {"charts/learning_rate": learning_rate})
+
+    scores = evaluate(args, agent, videos=run.folder / "videos")
+    return write_result(
+        run.folder, args, total, run.seconds, {"eval": scores, "eval_curves": curves, **games.summary()}
+    )
+
+
+@torch.no_grad()
+def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None = None) -> dict[str, Any]:
+    """Play the evaluation tasks with sampled actions, leaving the training's random numbers untouched."""
+    device, scores = next(agent.parameters()).device, {}
+
+    def policy(frames: np.ndarray) -> np.ndarray:
+        return sample_actions(agent(*agent.perceive(torch.from_numpy(frames).to(device)))[0]).numpy()
+
+    for env_id in args.eval_env_ids:
+        episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(env_id)) / (1 if final else 5))
+        gif = videos / f"{hunter_env.file_name(env_id)}.gif" if videos and args.capture_video else None
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif)
+    if final:
+        print(hunter_env.beside_references(scores))
+    return scores
+
+
+def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
+    checkpoint = load(Path(args.run_dir, "checkpoint.pt"), "checkpoint")
+    agent.load_state_dict(checkpoint["agent"])
+    asked = asdict(replace(args, device="", run_dir="", capture_video=False))  # each question gets a folder of its own
+    folder = Path(args.run_dir, "eval", f"step-{checkpoint['step']}__{fingerprint(asked)}")
+    scores = evaluate(args, agent, videos=folder / "videos")
+    return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], {"eval": scores})
+
+
+# ---------------------------------------------------------------------------------------------------------- Bookkeeping
+
+
+class Run(contextlib.ExitStack):
+    """A run's folder while it trains: checkpoints of the `parts` and of `kept`, curves, progress and stop signals."""
+
+    def __init__(self, args: Args, total: int, checkpoint: dict[str, Any] | None, **parts: Any) -> None:
+        super().__init__()
+        self.args, self.total, self.parts, self.folder = args, total, parts, Path(args.run_dir)
+        self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
+        self.kept: dict[str, Any] = {}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = self.enter_context((self.folder / ".lock").open("w"))
+        try:
+            os.lockf(lock.fileno(), os.F_TLOCK, 0)
+        except BlockingIOError:
+            raise SystemExit(f"another process is training in {self.folder}") from None
+        except (AttributeError, OSError):
+            pass  # Windows and some cluster file systems have no such locks
+        if checkpoint:
+            for name, part in parts.items():
+                part.load_state_dict(checkpoint[name])
+            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+            torch.set_rng_state(checkpoint["rng"])
+            for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
+                os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
+        else:
+            self.save()
+        self.writer = self.enter_context(SummaryWriter(self.folder))
+        for number in (signal.SIGINT, signal.SIGTERM):  # only noted here: `advance` acts, when the state is whole
+            self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "stop_signal", n)))
+        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
+        self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
+        self.began, self.printed = time.monotonic() - self.seconds, -math.inf
+
+    def advance(self, step: int, scalars: dict[str, float]) -> None:
+        """Record that training has reached `step`."""
+        if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
+            raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
+        due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
+        self.step, self.seconds, stop = step, time.monotonic() - self.began, self.stop_signal
+        for tag, value in (scalars | {"charts/SPS": step / self.seconds}).items():
+            self.writer.add_scalar(tag, value, step)
+        if "charts/episodic_return" in scalars:
+            self.status = f"return {scalars['charts/episodic_return']:.2f}, "
+        left = tqdm.format_interval((self.total - step) * self.seconds / step)
+        self.bar.desc = f"step {step:,} of {self.total:,}: {self.status}{step / self.seconds:,.0f} steps/s, {left} left"
+        self.bar.update(step - self.bar.n)
+        if self.bar.disable and (step == self.total or self.seconds > self.printed + 15):  # not a terminal
+            print(self.bar.desc, flush=True)
+            self.printed = self.seconds
+        if due or stop:
+            self.writer.flush()
+            self.save()
+        if stop:
+            tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
+            raise SystemExit(128 + stop)
+
+    def logs(self) -> list[Path]:
+        return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
+
+    def save(self) -> None:
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
+        state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, tree_map_only(Tensor, Tensor.cpu, state))
+
+
+def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
+    """Write a file whole or not at all."""
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
+    buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
+    if path.suffix == ".json":  # indented, but with each list on one line
+        buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
+    else:
+        torch.save(contents, buffer)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("wb") as file:
+            file.write(buffer.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise SystemExit(f"cannot write {path}: {error.strerror}. Any earlier version is whole") from None
+
+
+def load(path: Path, kind: str) -> dict[str, Any]:
+    if not path.is_file():
+        raise SystemExit(f"there is no {kind} file at {path}")
+    data = path.read_bytes()
+    try:
+        if path.suffix != ".json" and zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+            raise zipfile.BadZipFile
+        contents: Any = json.loads(data) if path.suffix == ".json" else torch.load(io.BytesIO(data), weights_only=True)
+        if contents.get("format") > FORMAT:
+            raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
+        found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
+    except Exception:  # damage shows up as almost any error
+        raise SystemExit(f"{path} is cut short, damaged or not a {kind} file of this project") from None
+    if found != kind:
+        raise SystemExit(f"{path} is a {found} file, not a {kind} file")
+    if kind != "detector" and script != SCRIPT:
+        raise SystemExit(f"{path} belongs to {script}.py: use that script, or choose another --run-dir")
+    return contents
+
+
+def earlier_run(args: Args) -> dict[str, Any] | None:
+    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
+    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
+        if path.exists():
+            earlier = load(path, path.stem)
+            if theirs := changes(Args(**earlier["args"]), args):
+                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
+                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
+            return earlier
+    return None
+
+
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
+    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
+    hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings)
+    print(f"Wrote {folder / 'result.json'}")
+    return load(folder / "result.json", "result")
+
+
+def pick_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    at_hand = ["cuda"] * bool(gpus) + gpus + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    if name not in ("auto", *at_hand):
+        raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
+    return torch.device(at_hand[0] if name == "auto" else name)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def fingerprint(settings: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def changes(args: Args, base: Args) -> dict[str, Any]:
+    """The training settings in which `args` differs from `base`."""
+    return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
+
+
+def read_flags(argv: list[str] | None, defaults: Args) -> Args:
+    """tyro, with its complaints on one line, and the range of every number checked."""
+    with contextlib.redirect_stderr(io.StringIO()) as complaint:
+        try:
+            args = tyro.cli(Args, args=argv, default=defaults)
+        except SystemExit as stop:
+            text = re.sub(r"\x1b\[[\d;]*m|│|╭.*", "", complaint.getvalue()).split("─")[0]  # the box's first part
+            raise SystemExit(stop.code and f"{' '.join(text.split())} (see --help)") from None
+    for name, value in asdict(args).items():
+        high = 1 if name in ("gamma", "gae_lambda") or name.endswith("_prob") else 2**31 - 1
+        may_be_zero = high == 1 or name.endswith(("seed", "_coef", "background_components"))
+        if type(value) in (int, float) and not (0 < value <= high or (value == 0 and may_be_zero)):
+            raise SystemExit(f"{flag(name)} {value} must be {'at least' if may_be_zero else 'above'} 0, up to {high}")
+    return args
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Flags override the preset or, with --eval-only, the checkpoint's settings."""
+    preset = read_flags(argv, Args()).preset
+    args = read_flags(argv, base := Args(preset=preset, **PRESETS[preset]))
+    args.env_id = hunter_env.canonical_id(args.env_id)
+    if not args.run_dir:
+        changed = changes(args, replace(base, env_id=args.env_id, seed=args.seed))
+        name = f"{hunter_env.file_name(args.env_id)}__{SCRIPT}__{preset}__{args.seed}"
+        args.run_dir = f"runs/{name}" + (f"__{fingerprint(changed)}" if changed else "")
+    if args.eval_only:
+        saved = load(Path(args.run_dir, "checkpoint.pt"), "checkpoint")["args"]
+        args = read_flags(argv, replace(Args(**saved), run_dir=args.run_dir, device="auto", capture_video=False))
+        args.env_id = hunter_env.canonical_id(args.env_id)
+    args.eval_env_ids = hunter_env.evaluation_ids(args.env_id, args.eval_env_ids)
+
+    size = args.num_envs * args.num_steps
+    rollout = f"a rollout of {size:,} steps (--num-envs {args.num_envs} x --num-steps {args.num_steps})"
+    if size > 131_072 or args.num_envs > 4096:
+        raise SystemExit(f"{rollout} is too large: the limits are 131,072 steps and 4,096 envs")
+    if args.total_timesteps < size:
+        raise SystemExit(f"--total-timesteps {args.total_timesteps} is less than {rollout}")
+    if size % args.num_minibatches or size == args.num_minibatches:
+        raise SystemExit(f"--num-minibatches {args.num_minibatches} must divide {rollout} into parts of 2 or more")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        train(parse_args(argv))
+    except (hunter_env.GameError, OSError) as error:
+        raise SystemExit(str(error)) from None
+    except KeyboardInterrupt:
+        raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,835 @@
+"""Category-aware object discovery (Section 3.1 and Appendix B of "Object-Category Aware Reinforcement Learning").
+
+    python space_pretrain.py                          # Hunter
+    python space_pretrain.py --env-id Crafter-v0
+    python space_pretrain.py --frames screenshots/    # or frames.npy
+
+Trains a small SPACE (Lin et al. 2020) on random play, clusters what it finds and writes `detector.pt`.
+It learns from pixels alone. A game's true grid only scores the finished detector and names its categories.
+
+    Eq. 1       q(z_fg | x)          Detector, Foreground
+    Appendix B  q(z_bg | x), ELBO    Background, Space
+    Eq. 2       z_cat                cluster, label_cells
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import io
+import json
+import math
+import os
+import platform
+import re
+import shlex
+import signal
+import sys
+import time
+import zipfile
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from PIL import Image, ImageDraw, ImageOps
+from sklearn.cluster import KMeans
+from sklearn.decomposition import IncrementalPCA
+from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, silhouette_score
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+import hunter_env
+
+SCRIPT, FORMAT = Path(__file__).stem, 1  # FORMAT numbers the layout of every file written here
+
+
+def whole_number(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(float(words[0]))
+
+
+Int = Annotated[  # an int flag that also takes 1e6
+    int,
+    tyro.constructors.PrimitiveConstructorSpec(1, "INT", whole_number, lambda x: type(x) is int, lambda x: [f"{x}"]),
+]
+
+
+@dataclass
+class Args:
+    """Train an object detector without labels. The defaults shown are Hunter's; other games have their own."""
+
+    env_id: str | None = None  # the game to watch, by default Hunter-Z4C4-v0; with --frames, the game that they show
+    frames: str | None = None  # learn from a folder of screenshots or an .npy file of frames, not from random play
+    num_frames: Int = 100_000  # frames of random play to collect; the most to take from --frames
+    num_categories: Int | Literal["auto"] = 4  # C of Eq. 2; auto picks 2 to 12 by silhouette
+    object_size: float = 8.3  # expected side of an object, in pixels of the 64x64 frame
+    background_components: Int = 0  # K of Appendix B; with 0 the module is off and the background is the median frame
+    sigma: float = (
+        0.1  # pixel noise of the background (the foreground's is 1.5 times that); lower finds fainter objects
+    )
+    pca_components: Int = 4  # d of Eq. 2
+    train_steps: Int = 2000  # gradient steps
+    batch_size: Int = 8  # frames per gradient step
+    learning_rate: float = 1e-3  # Adam's step size; it falls to 0 over the last 30% of the steps
+    seed: Int = 1  # seeds the frames, the weights and the clustering
+
+    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
+    run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
+    save_every: Int = 500  # gradient steps between checkpoints
+
+    # Flags that leave training as it is, and so may differ when a run is resumed.
+    FREE: ClassVar = ("device", "run_dir", "save_every")
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "Hunter": {},
+    "Crafter": {
+        "num_categories": 8,
+        "object_size": 7.0,
+        "background_components": 3,
+        "sigma": 0.05,
+        "pca_components": 8,
+        "train_steps": 15_000,
+    },
+    "other": {"num_categories": "auto", "num_frames": 20_000},
+}
+
+# ------------------------------------------------------------------------------------------- Finding objects (Eq. 1, 2)
+
+
+class Detector(nn.Module):
+    """The inference half of SPACE (Eq. 1): each cell of an 8x8 grid proposes one box. Lengths are in pixels."""
+
+    cell_centres: Tensor
+
+    def __init__(self, num_categories: int, relative: bool = False) -> None:
+        super().__init__()
+        self.relative = relative
+        self.grid = nn.Sequential(
+            *(nn.Conv2d(3, 16, 4, stride=4), nn.GroupNorm(4, 16), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(16, 32, 4, stride=2, padding=1), nn.GroupNorm(8, 32), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(32, 64, 1), nn.GroupNorm(8, 64), nn.ReLU(inplace=True)),
+            nn.Conv2d(64, 11, 1),  # z_pres's logit; the means, then the deviations, of scale (2), shift (2) and depth
+        )
+        self.what = nn.Sequential(nn.Linear(192, 128), nn.CELU(), nn.Linear(128, 32))  # z_what's means and deviations
+        self.category = nn.Linear(192, num_categories)  # Eq. 2: PCA and the nearest centre, folded into one layer
+        centres = torch.arange(4.0, 64, 8)
+        self.register_buffer("cell_centres", torch.cartesian_prod(centres, centres).flip(1), persistent=False)  # x, y
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The K surest boxes, surest first, with no sampling. K is just enough for the fullest of the B images.
+
+        Returns whether each holds an object (B, K), its centre and size (B, K, 2) and its glimpse (B, K, 192).
+        """
+        logit, mean, _ = self.propose(images)
+        probability, cell = logit.sigmoid().sort(dim=1, descending=True, stable=True)
+        present = probability >= 0.8  # tau
+        count = max(1, int(present.sum(1).max()))
+        centre, size = (x.take_along_dim(cell[:, :count, None], 1) for x in self.boxes(mean))
+        return present[:, :count], centre, size, self.crop(images, centre, size)
+
+    def propose(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        out = self.grid(images).flatten(2).mT  # (B, 64, 11)
+        return 8.8 * out[..., 0].tanh(), out[..., 1:6], out[..., 6:]
+
+    def boxes(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cell_centres + 8 * z[..., 2:4].tanh(), 64 * z[..., :2].sigmoid()
+
+    def crop(self, images: Tensor, centre: Tensor, size: Tensor) -> Tensor:
+        """The 8x8 glimpse x_ij of every box, with one `grid_sample` per frame."""
+        points = (centre / 32 - 1)[..., None] + size[..., None] * ((self.cell_centres.T.contiguous() - 32) / 2048)
+        return F.grid_sample(images, points.mT, align_corners=False).transpose(1, 2).flatten(2)
+
+    def appearance(self, images: Tensor, glimpse: Tensor) -> Tensor:
+        """What Eq. 2 clusters: the glimpses or, where the light changes, how they differ from the frame's ground."""
+        if not self.relative:
+            return glimpse
+        ground = images[..., 2::4, 2::4].flatten(2).sort().values[..., 128]  # (B, 3): the median colour
+        return F.normalize(glimpse**2 - ground.repeat_interleave(64, 1)[:, None] ** 2, dim=2)  # squares undo gamma
+
+
+def to_images(frames: Tensor) -> Tensor:
+    """Frames (B, 64, 64, 3) uint8 -> images (B, 3, 64, 64) in [0, 1], channels last in memory, as convolutions like."""
+    return frames.permute(0, 3, 1, 2).float().div_(255)
+
+
+def label_cells(detector: Detector, images: Tensor, side: int = 8) -> Tensor:
+    """The extended category (Section 3.1) of each cell of `side` pixels, (B, cells): 0 background, else 1 to C."""
+    present, centre, _, glimpse = detector(images)
+    category = 1 + detector.category(detector.appearance(images, glimpse)).argmax(2)  # Eq. 2
+    across = 64 // side
+    x, y = (centre / side).long().clamp(0, across - 1).unbind(2)  # a box labels the cell that holds its centre...
+    claim = present * (category + 256 * torch.arange(x.shape[1], 0, -1, device=x.device))  # ...and the surer one wins
+    return claim.new_zeros(len(claim), across**2).scatter_reduce(1, across * y + x, claim, "amax") % 256
+
+
+# ------------------------------------------------------------------------------------------------- SPACE (Appendix B)
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.CELU(), nn.Linear(hidden, outputs))
+
+
+def gaussian(parameters: Tensor) -> tuple[Tensor, Tensor]:
+    """A layer's output -> mean and deviation."""
+    mean, raw = parameters.chunk(2, -1)
+    return mean, F.softplus(raw) + 1e-4
+
+
+def sample(mean: Tensor, std: Tensor) -> Tensor:
+    return mean + std * torch.randn_like(std)
+
+
+def gaussian_kl(mean: Tensor, std: Tensor, prior_mean: Tensor | float = 0.0, prior_std: Tensor | float = 1.0) -> Tensor:
+    """KL between diagonal Gaussians, summed over the last axis."""
+    ratio = std / prior_std
+    return (0.5 * (ratio**2 + ((mean - prior_mean) / prior_std) ** 2 - 1) - ratio.log()).sum(-1)
+
+
+def bernoulli_kl(logit: Tensor, prior: float) -> Tensor:
+    """Written out, because torch's own clamps a tiny prior."""
+    on, off = F.logsigmoid(logit), F.logsigmoid(-logit)
+    return on.exp() * (on - math.log(prior)) + off.exp() * (off - math.log1p(-prior))
+
+
+def pixel_log_likelihood(images: Tensor, mean: Tensor, sigma: Tensor) -> Tensor:
+    """ln N(pixel; mean, sigma) of whole pixels: (..., 3, 64, 64) -> (..., 64, 64)."""
+    return (images - mean).square().sum(-3) / (-2 * sigma**2) - 3 * (sigma * math.sqrt(2 * math.pi)).log()
+
+
+def ramp(progress: float, start: float, end: float) -> float:
+    return min(1.0, max(0.0, (progress - start) / (end - start)))
+
+
+class Foreground(nn.Module):
+    """Samples z_pres, z_where, z_depth and z_what for each cell (Eq. 1) and paints the objects."""
+
+    def __init__(self, object_size: float, relative: bool) -> None:
+        super().__init__()
+        self.detector = Detector(1, relative)  # `cluster` fits its category layer after training
+        self.decoder = mlp(16, 128, 4 * 64)  # z_what -> an 8x8 sprite, RGB and alpha
+        self.scale_prior = math.log(object_size / (64 - object_size))
+        self.margin = 4 + round(object_size / 2)  # how far from its cell an object can reach
+        head: Any = self.detector.grid[-1]
+        head.weight.data *= 0.1  # boxes start on their cells, at the expected size, with deviations near 0.1
+        head.bias.data = torch.tensor([0, self.scale_prior, self.scale_prior, 0, 0, 0] + [-2.25] * 5)
+
+    def forward(self, images: Tensor, progress: float) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Returns the colours (B, 3, 64, 64), alpha (B, 64, 64) and each latent's KL (B,)."""
+        logit, mean, raw_std = self.detector.propose(images)
+        std = F.softplus(raw_std) + 1e-4
+        temperature = 2.5 - 1.5 * ramp(progress, 0, 0.3)
+        z_pres = ((logit + torch.rand_like(logit).logit(1e-6)) / temperature).sigmoid()  # a relaxed Bernoulli
+        z = sample(mean, std)  # z_where (scale, shift) and z_depth
+        centre, size = self.detector.boxes(z)
+        what = gaussian(self.detector.what(self.detector.crop(images, centre, size)))
+        sprites = self.decoder(sample(*what)).sigmoid().unflatten(2, (4, 8, 8))
+        colours, alpha = self.paint(sprites, z_pres, z[..., 4], centre, size)
+
+        present = logit.sigmoid()  # only objects that are there pay for their latents
+        where = gaussian_kl(mean[..., :2], std[..., :2], self.scale_prior, 0.1) + gaussian_kl(
+            mean[..., 2:4], std[..., 2:4]
+        )
+        kl = {
+            "kl_pres": bernoulli_kl(logit, prior=0.1 * 1e-3 ** ramp(progress, 0.3, 0.6)),
+            "kl_where": present * where,
+            "kl_depth": present * gaussian_kl(mean[..., 4:], std[..., 4:]),
+            "kl_what": present * gaussian_kl(*what),
+        }
+        return colours, alpha, {name: value.sum(1) for name, value in kl.items()}
+
+    def paint(
+        self, sprites: Tensor, z_pres: Tensor, z_depth: Tensor, centre: Tensor, size: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Blend sprites (B, 64, 4, 8, 8), each drawn in a window around its cell rather than on a whole canvas."""
+        window, device = 8 + 2 * self.margin, sprites.device
+        pixels = torch.arange(window, device=device) + 0.5 - window / 2  # measured from the cell's centre
+        shift = (centre - self.detector.cell_centres)[..., None]
+        source = (pixels - shift) * (8 / size[..., None]) + 3.5  # (B, 64, xy, window): where in the sprite each lies
+        across, down = (1 - (source[..., None] - torch.arange(8, device=device)).abs()).relu().unbind(2)  # bilinear
+
+        # Where objects overlap, each is weighted by its alpha and its nearness.
+        alpha = sprites[:, :, 3:] * z_pres[..., None, None, None]
+        weight = alpha * (-z_depth).sigmoid()[..., None, None, None]
+        layers = torch.cat([weight * alpha * sprites[:, :, :3], weight * alpha, weight], 2)  # (B, 64, 5, 8, 8)
+        layers = (layers.flatten(2, 3) @ across.mT).unflatten(2, (5, 8))
+        layers = down[:, :, None] @ layers  # (B, 64, 5, window, window)
+        canvas = F.fold(layers.flatten(2).mT, 64, window, padding=self.margin, stride=8)
+        canvas = canvas[:, :4] / (canvas[:, 4:] + 1e-3)
+        return canvas[:, :3], canvas[:, 3]
+
+
+class Background(nn.Module):
+    """K components, inferred one after another: z_m says where each lies, and z_c how it recolours the median frame."""
+
+    LATENT = 8
+
+    def __init__(self, components: int) -> None:
+        super().__init__()
+        self.components, latent = components, self.LATENT
+        self.image_code = mlp(3 * 16 * 16, 64, 64)
+        self.mask_posterior, self.mask_posterior_head = nn.LSTMCell(64 + latent, 64), nn.Linear(64, 2 * latent)
+        self.mask_prior, self.mask_prior_head = nn.LSTMCell(latent, 64), nn.Linear(64, 2 * latent)
+        self.mask_decoder = mlp(latent, 64, 4 * 4)
+        self.colour_posterior, self.colour_prior = mlp(4 * 16 * 16, 64, 2 * latent), mlp(latent, 64, 2 * latent)
+        self.colour_decoder = mlp(latent, 64, 3 * 4)
+
+    def forward(self, images: Tensor, median: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns ln pi (B, K, 64, 64), the components' colours (B, K, 3, 64, 64) and the KL (B,)."""
+        small = F.avg_pool2d(images - median, 4).flatten(1) * 4
+        code, z = self.image_code(small), images.new_zeros(len(images), self.LATENT)
+        posterior_state = prior_state = None
+        kl, latents = images.new_zeros(len(images)), []
+        for _ in range(self.components):  # q(z_m_k | z_m_<k, x) against p(z_m_k | z_m_<k)
+            posterior_state = self.mask_posterior(torch.cat([code, z], 1), posterior_state)
+            prior_state = self.mask_prior(z, prior_state)
+            posterior = gaussian(self.mask_posterior_head(posterior_state[0]))
+            kl = kl + gaussian_kl(*posterior, *gaussian(self.mask_prior_head(prior_state[0])))
+            z = sample(*posterior)
+            latents.append(z)
+        z_m = torch.stack(latents, 1)  # (B, K, 8)
+        logits = F.interpolate(self.mask_decoder(z_m).unflatten(2, (4, 4)), size=64, mode="bilinear")
+        log_pi = stick_breaking(logits)
+
+        masks = F.avg_pool2d(log_pi.clamp(min=-5), 4).flatten(2) / 5
+        posterior = gaussian(
+            self.colour_posterior(torch.cat([small[:, None].expand(-1, self.components, -1), masks], 2))
+        )
+        kl = kl + gaussian_kl(*posterior, *gaussian(self.colour_prior(z_m))).sum(1)
+        tint = 0.1 * self.colour_decoder(sample(*posterior)).unflatten(2, (3, 4))  # (B, K, 3, 4): affine in RGB
+        change = tint[..., :3] @ median.flatten(1) + tint[..., 3:]
+        return log_pi, median + change.unflatten(3, (64, 64)), kl
+
+
+def stick_breaking(logits: Tensor) -> Tensor:
+    """Logits (B, K, ...) -> ln pi. Each component takes its share of what is left, and the last takes the rest."""
+    zero = torch.zeros_like(logits[:, :1])
+    return torch.cat([F.logsigmoid(logits[:, :-1]), zero], 1) + torch.cat(
+        [zero, F.logsigmoid(-logits[:, :-1]).cumsum(1)], 1
+    )
+
+
+class Space(nn.Module):
+    """p(x | z) = alpha p(x | z_fg) + (1 - alpha) sum_k pi_k p(x | z_bg_k), pixel by pixel."""
+
+    median: Tensor
+
+    def __init__(self, args: Args, median: Tensor) -> None:
+        super().__init__()
+        self.sigma = args.sigma
+        self.foreground = Foreground(args.object_size, relative=args.background_components > 0)
+        self.background = Background(args.background_components) if args.background_components else None
+        self.register_buffer("median", median)  # (3, 64, 64)
+
+    def forward(self, images: Tensor, progress: float) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the ELBO per frame and its terms. `progress`, from 0 to 1, drives the annealing."""
+        colours, alpha, kl = self.foreground(images, progress)
+        sigma = images.new_full((len(images), 1, 1), self.sigma)
+        if self.background is None:
+            behind = pixel_log_likelihood(images, self.median, sigma)
+        else:
+            light = images.amax(1).mean((1, 2), keepdim=True) / (self.median.amax(0).mean() + 1e-6)
+            sigma = sigma * light.clamp(0.25, 1)  # in a dark frame, a faint difference counts for as much
+            log_pi, components, kl["kl_background"] = self.background(images, self.median)
+            behind = (log_pi + pixel_log_likelihood(images[:, None], components, sigma[:, None])).logsumexp(1)
+        if progress < 0.15:  # let the foreground learn to draw before it must compete, or a whole kind can go missing
+            alpha = torch.full_like(alpha, 0.1)
+        front = pixel_log_likelihood(images, colours, 1.5 * sigma)
+        log_likelihood = torch.logaddexp((alpha + 1e-5).log() + front, (1 - alpha + 1e-5).log() + behind).sum((1, 2))
+        terms = {name: value.mean() for name, value in (kl | {"log_likelihood": log_likelihood}).items()}
+        return terms["log_likelihood"] - sum(terms[name] for name in kl), terms
+
+
+# --------------------------------------------------------------------------------------------------- Categories (Eq. 2)
+
+
+@torch.no_grad()
+def find_objects(detector: Detector, frames: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+    """D_tau of Section 3.1: the corners (n, 4), glimpse (n, 192) and appearance (n, 192) of every object found."""
+    found = []
+    for images in map(to_images, torch.from_numpy(frames).split(250)):
+        present, centre, size, glimpse = detector(images)
+        corners = torch.cat([centre - size / 2, centre + size / 2], 2)
+        found.append([x[present] for x in (corners, glimpse, detector.appearance(images, glimpse))])
+    corners, glimpses, appearances = map(torch.cat, zip(*found, strict=True))
+    return corners, glimpses, appearances
+
+
+def cluster(detector: Detector, frames: np.ndarray, args: Args) -> dict[str, Any]:
+    """Fit Eq. 2 to the objects in these frames and store it in `detector.category`. Returns what was found."""
+    corners, _, objects = (x.numpy() for x in find_objects(detector, frames))
+    if len(objects) > 0.95 * 64 * len(frames):
+        raise SystemExit(
+            "nearly every cell fires, so the background was taken for objects: "
+            "raise --sigma, or let --background-components 3 explain a background that changes"
+        )
+    if len(objects) < max(0.01 * len(frames), 20, args.pca_components):
+        raise SystemExit(
+            "almost no cell fires, so no objects were found: "
+            "lower --sigma, raise --train-steps, or check --object-size and that something moves in the frames"
+        )
+    if detector.relative:  # no cell counts for more than a typical one, or a status bar takes several categories
+        cell = ((corners[:, :2] + corners[:, 2:]) // 16).clip(0, 7).astype(int) @ [1, 8]
+        fired = np.bincount(cell)
+        weight = 1 / np.maximum(fired[cell], np.median(fired[fired > 0]))
+        objects = np.random.default_rng(args.seed).choice(objects, len(objects), p=weight / weight.sum())
+    pca = IncrementalPCA(args.pca_components, batch_size=4096).fit(objects)
+    points, distinct = pca.transform(objects), len(np.unique(objects.round(2), axis=0))
+    counts = range(2, 13) if args.num_categories == "auto" else [args.num_categories]
+    fits = {c: KMeans(c, n_init=10, random_state=args.seed).fit(points) for c in counts if c <= distinct}
+    if not fits:
+        raise SystemExit(f"only {distinct} different objects were found: ask for fewer with --num-categories")
+    silhouettes = {
+        c: float(silhouette_score(points, fit.labels_, sample_size=5000, random_state=0))
+        if 1 < c < len(points)
+        else 0.0
+        for c, fit in fits.items()
+    }
+    count = max(silhouettes, key=lambda c: silhouettes[c])
+
+    # The nearest centre m to P(x - mean) is the one with the largest m.P(x - mean) - |m|^2 / 2, which is linear in x.
+    centres = fits[count].cluster_centers_
+    weight = centres @ pca.components_
+    detector.category = nn.Linear(192, count)
+    detector.category.weight.data = torch.tensor(weight).float()
+    detector.category.bias.data = torch.tensor(-weight @ pca.mean_ - (centres**2).sum(1) / 2).float()
+    return {"num_categories": count, "silhouettes": silhouettes, "boxes_per_frame": len(objects) / len(frames)}
+
+
+# ------------------------------------------------------------------------------------------------ Scores and pictures
+
+
+@torch.no_grad()
+def label_tiles(detector: Detector, frames: np.ndarray, side: int) -> np.ndarray:
+    """(N, rows, columns): the category on each of the game's tiles, which are `side` pixels wide."""
+    labels = [label_cells(detector, to_images(chunk), side) for chunk in torch.from_numpy(frames).split(250)]
+    return torch.cat(labels).view(-1, 64 // side, 64 // side).numpy()
+
+
+def score(
+    labels: np.ndarray, truth: np.ndarray, kinds: tuple[str, ...], count: int
+) -> tuple[dict[str, Any], list[str]]:
+    """Compare categories with the true kinds, tile by tile. Also names each category after its commonest kind."""
+    anywhere = np.bincount(labels.ravel(), minlength=1 + count)
+    labels = labels[:, : truth.shape[1], : truth.shape[2]]  # Crafter's inventory has no truth
+    table = np.zeros((1 + count, len(kinds)), np.int64)
+    np.add.at(table, (labels, truth), 1)
+    nothing = kinds.index("grass") if "grass" in kinds else 0  # the kind that is no object
+    matched = np.array([nothing, *table[1:].argmax(1)])
+    found, present = labels > 0, table.sum(0)
+    discovery = {
+        "frames": len(truth),
+        "cell_accuracy": float((matched[labels] == truth).mean()),
+        "precision": float((found & (truth != nothing)).sum() / max(1, found.sum())),
+        "recall": {kinds[k]: float(table[1:, k].sum() / present[k]) for k in range(1, len(kinds)) if present[k]},
+        "ari": float(adjusted_rand_score(truth[found], labels[found])),
+        "ami": float(adjusted_mutual_info_score(truth[found], labels[found])),
+    }
+    return discovery, [
+        kinds[matched[c]] if 2 * table[c].sum() > anywhere[c] else "unnamed" for c in range(1, 1 + count)
+    ]
+
+
+def colour(category: int) -> str:
+    return f"hsl({round(137.5 * category) % 360}, 100%, {(50, 75)[category // 4 % 2]}%)"
+
+
+def draw_boxes(detector: Detector, frames: np.ndarray) -> Image.Image:
+    """Fig. 10: twelve frames with each object boxed in its category's colour."""
+    frames, sheet = frames[:12], Image.new("RGB", (4 * 260 - 4, 3 * 260 - 4), "white")
+    for i, frame in enumerate(frames):
+        corners, _, appearances = find_objects(detector, frame[None])
+        picture = Image.fromarray(frame.repeat(4, 0).repeat(4, 1))
+        for box, c in zip((4 * corners).tolist(), detector.category(appearances).argmax(1).tolist(), strict=True):
+            ImageDraw.Draw(picture).rectangle(box, outline=colour(c), width=2)
+        sheet.paste(picture, (i % 4 * 260, i // 4 * 260))
+    return sheet
+
+
+def draw_categories(detector: Detector, frames: np.ndarray, names: list[str]) -> Image.Image:
+    """Fig. 9: a row of glimpses for each category, with its number, name and count per frame."""
+    frames, sheet = frames[:1000], Image.new("RGB", (170 + 20 * 44, 44 * len(names)), "white")
+    _, glimpses, appearances = find_objects(detector, frames)
+    categories, pen = detector.category(appearances).argmax(1), ImageDraw.Draw(sheet)
+    for c, name in enumerate(names):
+        members = (255 * glimpses[categories == c]).round().byte().view(-1, 3, 8, 8).permute(0, 2, 3, 1).numpy()
+        pen.rectangle((0, 44 * c + 2, 14, 44 * c + 41), fill=colour(c))
+        pen.text((22, 44 * c + 5), f"{c + 1}  {name}\n{len(members) / len(frames):.2f} a frame", "black", font_size=14)
+        for i, member in enumerate(members[:: max(1, len(members) // 20)][:20]):
+            sheet.paste(Image.fromarray(member.repeat(5, 0).repeat(5, 1)), (170 + 44 * i, 44 * c + 2))
+    return sheet
+
+
+# --------------------------------------------------------------------------------------------------------------- Frames
+
+
+def collect(env_id: str, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Frames of random play (count, 64, 64, 3), and their true grids, which are empty for a game without any."""
+    num_envs = max(1, min(count // 100, 250 if hunter_env.is_hunter(env_id) else 8))
+    policy = hunter_env.random_policy(hunter_env.count_actions(env_id), seed)
+    frames, grids = np.empty((count, *hunter_env.FRAME_SHAPE), np.uint8), []
+    with contextlib.closing(hunter_env.make_envs(env_id, num_envs)) as envs:
+        seen, info = envs.reset(seed=seed)
+        for first in tqdm(
+            range(0, count, num_envs), "Collecting frames", disable=None, leave=False, unit_scale=num_envs
+        ):
+            frames[first : first + num_envs] = seen[: count - first]
+            grids.extend(info.get("grid", ()))
+            seen, *_, info = envs.step(policy(seen))
+    return frames, np.array(grids[:count])
+
+
+def read_picture(path: Path) -> np.ndarray:
+    try:
+        with Image.open(path) as file:
+            picture = ImageOps.exif_transpose(file)
+            if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+                picture = Image.fromarray((np.array(picture) >> 8).astype(np.uint8))
+            return flatten_alpha(np.array(picture.convert("RGBA")), str(path))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise SystemExit(f"cannot read the picture {path} ({error}): repair it or move it away") from None
+
+
+def flatten_alpha(pixels: np.ndarray, source: str) -> np.ndarray:
+    """(H, W, 1, 3 or 4) uint8 -> a frame. What is transparent becomes black."""
+    if pixels.shape[2] == 4:
+        if not pixels[..., 3].any():
+            raise SystemExit(f"{source} is wholly transparent: if its alpha channel means nothing, save it as RGB")
+        pixels = (pixels[..., :3] * (pixels[..., 3:] / 255)).round().astype(np.uint8)
+    return hunter_env.to_frame(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+
+
+def read_array(path: Path, limit: int) -> np.ndarray:
+    try:
+        array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except ValueError as error:
+        raise SystemExit(f"{path} is not a whole .npy file of numbers ({error})") from None
+    shape, channels = array.shape, (1, 3, 4)
+    if array.ndim == 3 and shape[2] not in channels and shape[0] not in channels:
+        array = array[..., None]  # grey
+    elif array.ndim == 4 and shape[1] in channels and shape[3] not in channels:
+        array = array.transpose(0, 2, 3, 1)
+    elif array.ndim != 4 or shape[3] not in channels or shape[1] in channels:
+        raise SystemExit(f"{path} has shape {shape}, which is not clearly many frames: save them as (N, H, W, 3)")
+    if array.dtype.kind not in "uif" or not array.size:
+        raise SystemExit(f"{path} holds {array.size} values of type {array.dtype}: save frames as uint8, 0 to 255")
+    array = array[:: math.ceil(len(array) / limit)]
+    low, high = array.min(), array.max()
+    scale = 255 if array.dtype.kind == "f" and high <= 1 else 1
+    if not 0 <= low <= high <= 255 or (scale == 1 and array.dtype.kind == "f" and any((x % 1).any() for x in array)):
+        raise SystemExit(
+            f"the scale of {path} is unclear (values from {low} to {high}): save uint8, or floats in [0, 1]"
+        )
+    return np.stack([flatten_alpha(np.rint(x * float(scale)).astype(np.uint8), f"a frame of {path}") for x in array])
+
+
+def read_frames(path: Path, limit: int) -> np.ndarray:
+    """At most `limit` frames, evenly spread, from an .npy file or from the pictures in and below a folder."""
+    if path.is_dir():
+        files = [x for x in sorted(path.rglob("*")) if not any(part[0] == "." for part in x.relative_to(path).parts)]
+        pictures = [x for x in files if x.suffix.lower() in (".png", ".jpg", ".jpeg", ".bmp", ".webp") and x.is_file()]
+        if arrays := [x for x in files if x.suffix.lower() == ".npy"]:
+            raise SystemExit(f"{path} holds {arrays[0].name}: give --frames that file, or a folder of pictures alone")
+        if not pictures:
+            raise SystemExit(f"{path} holds no PNG or JPEG pictures")
+        print(
+            f"Found {len(pictures):,} pictures; ignoring {sum(x.is_file() for x in files) - len(pictures)} other files."
+        )
+        frames = np.stack([read_picture(x) for x in pictures[:: math.ceil(len(pictures) / limit)]])
+    elif path.suffix.lower() == ".npy" and path.exists():
+        frames = read_array(path, limit)
+    else:
+        problem = "is neither a folder of pictures nor an .npy file" if path.exists() else "does not exist"
+        raise SystemExit(f"--frames {path} {problem}")
+    if all((frame == frames[0]).all() for frame in frames):
+        raise SystemExit(f"--frames {path} holds one picture, or copies of it: objects are found by how frames differ")
+    return frames
+
+
+# ------------------------------------------------------------------------------------------------------------- Training
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train or resume the run that `parse_args` described, and write its detector. Returns its result."""
+    device, earlier = pick_device(args.device), earlier_run(args)
+    if earlier and earlier["kind"] == "result":
+        print(f"{args.run_dir} is finished.")
+        return earlier
+    env_id = args.env_id or ""  # empty for the screenshots of an unnamed game
+    if args.frames:
+        frames, grids = read_frames(Path(args.frames), args.num_frames), np.empty(0)
+    else:
+        print(f"Collecting {args.num_frames:,} frames of {env_id}", flush=True)
+        frames, grids = collect(env_id, args.num_frames, args.seed)
+    shuffled = frames[np.random.default_rng(args.seed).permutation(len(frames))[:5000]]
+
+    # Train SPACE by its ELBO.
+    torch.manual_seed(args.seed)
+    median = to_images(torch.from_numpy(np.median(shuffled[:1000], 0, keepdims=True)))[0].contiguous()
+    model = Space(args, median).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), args.learning_rate, fused=True)
+    with Run(args, args.train_steps, earlier, model=model, optimizer=optimizer) as run:
+        checksum = hashlib.sha256(shuffled.data).hexdigest()
+        if args.frames and run.step and run.kept["frames"] != checksum:
+            raise SystemExit(f"--frames {args.frames} has changed since {args.run_dir} began: choose another --run-dir")
+        run.kept["frames"] = checksum
+        while run.step < args.train_steps:
+            steps, history = range(run.step, min(run.step + 50, args.train_steps)), []
+            for step in steps:
+                progress = step / args.train_steps
+                optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - ramp(progress, 0.7, 1))
+                batch = torch.from_numpy(frames)[torch.randint(len(frames), (args.batch_size,))]
+                elbo, terms = model(to_images(batch.to(device)), progress)
+                optimizer.zero_grad()
+                (-elbo).backward()
+                terms |= {"elbo": elbo, "grad_norm": nn.utils.clip_grad_norm_(model.parameters(), 1.0)}
+                optimizer.step()
+                history.append(torch.stack(list(terms.values())).detach())
+            means = dict(zip(terms, torch.stack(history).mean(0).tolist(), strict=True))
+            run.kept.setdefault("curve", []).append([steps.stop, round(means["elbo"], 1)])
+            run.advance(steps.stop, {f"losses/{name}": mean for name, mean in means.items()})
+
+    # Cluster what it finds. That completes the detector: from here on the truth may be looked at.
+    detector = model.foreground.detector.cpu()
+    findings = {"eval": {}, "curve": run.kept["curve"][:: math.ceil(args.train_steps / 2500)]}
+    findings["clusters"] = cluster(detector, shuffled, args)
+    names = ["unnamed"] * detector.category.out_features
+    if truth := hunter_env.true_kinds(env_id):
+        kinds, side = truth
+        unseen, unseen_grids = collect(env_id, max(1000, args.num_frames // 5), hunter_env.EVAL_SEED)
+        discovery, names = score(label_tiles(detector, unseen, side), unseen_grids, kinds, len(names))
+        print(json.dumps(discovery, indent=1))
+        if len(grids):  # Table 5
+            discovery["objects_per_frame"] = {
+                kind: float((grids == k).sum() / len(grids)) for k, kind in enumerate(kinds)
+            }
+        findings["discovery"] = discovery
+    findings["clusters"]["names"] = names
+    draw_boxes(detector, shuffled).save(run.folder / "boxes.png")
+    draw_categories(detector, shuffled, names).save(run.folder / "categories.png")
+
+    weights = {name: tensor.clone() for name, tensor in detector.state_dict().items()}
+    settings = [
+        word
+        for name, x in asdict(args).items()
+        if x is not None and not name.startswith(Args.FREE)
+        for word in (flag(name), str(x))
+    ]
+    contents = {
+        "id": fingerprint({name: tensor.tolist() for name, tensor in weights.items()}),
+        "command": shlex.join(["python", f"{SCRIPT}.py", *settings]),
+        "game": hunter_env.game_of(env_id) or None,
+        "names": names,
+        "relative": detector.relative,
+        "weights": weights,
+    }
+    store(run.folder / "detector.pt", "detector", args, contents)
+    print(
+        f"Wrote {run.folder / 'detector.pt'}: {len(names)} categories. Look at boxes.png and categories.png beside it."
+    )
+    findings["detector_id"] = contents["id"]
+    return write_result(run.folder, args, args.train_steps, run.seconds, findings)
+
+
+# ---------------------------------------------------------------------------------------------------------- Bookkeeping
+
+
+class Run(contextlib.ExitStack):
+    """A run's folder while it trains: checkpoints of the `parts` and of `kept`, curves, progress and stop signals."""
+
+    def __init__(self, args: Args, total: int, checkpoint: dict[str, Any] | None, **parts: Any) -> None:
+        super().__init__()
+        self.args, self.total, self.parts, self.folder = args, total, parts, Path(args.run_dir)
+        self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
+        self.kept: dict[str, Any] = {}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = self.enter_context((self.folder / ".lock").open("w"))
+        try:
+            os.lockf(lock.fileno(), os.F_TLOCK, 0)
+        except BlockingIOError:
+            raise SystemExit(f"another process is training in {self.folder}") from None
+        except (AttributeError, OSError):
+            pass  # Windows and some cluster file systems have no such locks
+        if checkpoint:
+            for name, part in parts.items():
+                part.load_state_dict(checkpoint[name])
+            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+            torch.set_rng_state(checkpoint["rng"])
+            for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
+                os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
+        else:
+            self.save()
+        self.writer = self.enter_context(SummaryWriter(self.folder))
+        for number in (signal.SIGINT, signal.SIGTERM):  # only noted here: `advance` acts, when the state is whole
+            self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "stop_signal", n)))
+        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
+        self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
+        self.began, self.printed = time.monotonic() - self.seconds, -math.inf
+
+    def advance(self, step: int, scalars: dict[str, float]) -> None:
+        """Record that training has reached `step`."""
+        if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
+            raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
+        due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
+        self.step, self.seconds, stop = step, time.monotonic() - self.began, self.stop_signal
+        for tag, value in (scalars | {"charts/SPS": step / self.seconds}).items():
+            self.writer.add_scalar(tag, value, step)
+        if "charts/episodic_return" in scalars:
+            self.status = f"return {scalars['charts/episodic_return']:.2f}, "
+        left = tqdm.format_interval((self.total - step) * self.seconds / step)
+        self.bar.desc = f"step {step:,} of {self.total:,}: {self.status}{step / self.seconds:,.0f} steps/s, {left} left"
+        self.bar.update(step - self.bar.n)
+        if self.bar.disable and (step == self.total or self.seconds > self.printed + 15):  # not a terminal
+            print(self.bar.desc, flush=True)
+            self.printed = self.seconds
+        if due or stop:
+            self.writer.flush()
+            self.save()
+        if stop:
+            tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
+            raise SystemExit(128 + stop)
+
+    def logs(self) -> list[Path]:
+        return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
+
+    def save(self) -> None:
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
+        state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, tree_map_only(Tensor, Tensor.cpu, state))
+
+
+def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
+    """Write a file whole or not at all."""
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
+    buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
+    if path.suffix == ".json":  # indented, but with each list on one line
+        buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
+    else:
+        torch.save(contents, buffer)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("wb") as file:
+            file.write(buffer.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise SystemExit(f"cannot write {path}: {error.strerror}. Any earlier version is whole") from None
+
+
+def load(path: Path, kind: str) -> dict[str, Any]:
+    if not path.is_file():
+        raise SystemExit(f"there is no {kind} file at {path}")
+    data = path.read_bytes()
+    try:
+        if path.suffix != ".json" and zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+            raise zipfile.BadZipFile
+        contents: Any = json.loads(data) if path.suffix == ".json" else torch.load(io.BytesIO(data), weights_only=True)
+        if contents.get("format") > FORMAT:
+            raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
+        found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
+    except Exception:  # damage shows up as almost any error
+        raise SystemExit(f"{path} is cut short, damaged or not a {kind} file of this project") from None
+    if found != kind:
+        raise SystemExit(f"{path} is a {found} file, not a {kind} file")
+    if kind != "detector" and script != SCRIPT:
+        raise SystemExit(f"{path} belongs to {script}.py: use that script, or choose another --run-dir")
+    return contents
+
+
+def earlier_run(args: Args) -> dict[str, Any] | None:
+    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
+    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
+        if path.exists():
+            earlier = load(path, path.stem)
+            if theirs := changes(Args(**earlier["args"]), args):
+                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
+                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
+            return earlier
+    return None
+
+
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
+    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
+    hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings)
+    print(f"Wrote {folder / 'result.json'}")
+    return load(folder / "result.json", "result")
+
+
+def pick_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    at_hand = ["cuda"] * bool(gpus) + gpus + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    if name not in ("auto", *at_hand):
+        raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
+    return torch.device(at_hand[0] if name == "auto" else name)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def fingerprint(settings: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def changes(args: Args, base: Args) -> dict[str, Any]:
+    """The training settings in which `args` differs from `base`."""
+    return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
+
+
+def read_flags(argv: list[str] | None, defaults: Args) -> Args:
+    """tyro, with its complaints on one line, and the range of every number checked."""
+    with contextlib.redirect_stderr(io.StringIO()) as complaint:
+        try:
+            args = tyro.cli(Args, args=argv, default=defaults)
+        except SystemExit as stop:
+            text = re.sub(r"\x1b\[[\d;]*m|│|╭.*", "", complaint.getvalue()).split("─")[0]  # the box's first part
+            raise SystemExit(stop.code and f"{' '.join(text.split())} (see --help)") from None
+    for name, value in asdict(args).items():
+        high = 1 if name in ("gamma", "gae_lambda") or name.endswith("_prob") else 2**31 - 1
+        may_be_zero = high == 1 or name.endswith(("seed", "_coef", "background_components"))
+        if type(value) in (int, float) and not (0 < value <= high or (value == 0 and may_be_zero)):
+            raise SystemExit(f"{flag(name)} {value} must be {'at least' if may_be_zero else 'above'} 0, up to {high}")
+    return args
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Flags override the game's recipe."""
+    given = read_flags(argv, Args())
+    env_id = hunter_env.canonical_id(given.env_id or ("" if given.frames else "Hunter-Z4C4-v0"))
+    recipe = RECIPES.get(hunter_env.game_of(env_id), RECIPES["other"])
+    args = replace(read_flags(argv, Args(**recipe)), env_id=env_id or None)
+    if not args.run_dir:
+        changed = changes(args, Args(env_id=args.env_id, seed=args.seed, **recipe))
+        name = f"{hunter_env.file_name(env_id or 'frames')}__{SCRIPT}__{args.seed}"
+        args.run_dir = f"runs/{name}" + (f"__{fingerprint(changed)}" if changed else "")
+    limits = {"object_size": 32, "num_categories": 64, "pca_components": 192, "background_components": 16}
+    for name, limit in (limits | {"num_frames": 1_000_000, "batch_size": 1024}).items():
+        if (value := getattr(args, name)) != "auto" and value > limit:
+            raise SystemExit(f"{flag(name)} {value} is too large: the limit is {limit:,}")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        train(parse_args(argv))
+    except (hunter_env.GameError, OSError) as error:
+        raise SystemExit(str(error)) from None
+    except KeyboardInterrupt:
+        raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
+
+
+if __name__ == "__main__":
+    main()
