@@ -90,8 +90,9 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {
-        **{"encoder": "patch", "total_timesteps": 409_600, "num_envs": 32, "num_steps": 32, "eval_every": 40_960},
-        **{"learning_rate": 2e-3, "anneal_lr": True, "gamma": 0.95, "gae_lambda": 0.8, "update_epochs": 2},
+        **{"encoder": "patch", "total_timesteps": 614_400, "num_envs": 32, "num_steps": 32, "eval_every": 61_440},
+        **{"learning_rate": 2e-3, "anneal_lr": True, "update_epochs": 1, "num_minibatches": 16},
+        **{"gamma": 0.98, "gae_lambda": 0.85, "ent_coef": 0.02, "vf_coef": 0.1},
     },
 }
 
@@ -130,10 +131,17 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
+class Centre(nn.Module):
+    """Pixels in [0, 1] -> about zero mean and unit spread, from which a shallow encoder learns sooner."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - 0.6).mul_(4)
+
+
 def make_encoder(kind: str) -> nn.Sequential:
     """Images (B, 3, 64, 64) -> Z (B, 32, 8, 8)."""
     if kind == "patch":
-        return nn.Sequential(conv(3, 32, size=8, stride=8, padding=0), Residual(32), nn.ReLU())
+        return nn.Sequential(Centre(), conv(3, 32, size=8, stride=8, padding=0), Residual(32), nn.ReLU())
     layers: list[nn.Module] = []
     for inputs, width in ((3, 16), (16, 32), (32, 32)):  # IMPALA (Espeholt et al. 2018)
         layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]

@@ -91,8 +91,9 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {
-        **{"encoder": "patch", "total_timesteps": 409_600, "num_envs": 32, "num_steps": 32, "eval_every": 40_960},
-        **{"learning_rate": 2e-3, "anneal_lr": True, "gamma": 0.95, "gae_lambda": 0.8, "update_epochs": 2},
+        **{"encoder": "patch", "total_timesteps": 614_400, "num_envs": 32, "num_steps": 32, "eval_every": 61_440},
+        **{"learning_rate": 2e-3, "anneal_lr": True, "update_epochs": 1, "num_minibatches": 16},
+        **{"gamma": 0.98, "gae_lambda": 0.85, "ent_coef": 0.02, "vf_coef": 0.1},
     },
 }
 
@@ -131,10 +132,17 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
+class Centre(nn.Module):
+    """Pixels in [0, 1] -> about zero mean and unit spread, from which a shallow encoder learns sooner."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - 0.6).mul_(4)
+
+
 def make_encoder(kind: str) -> nn.Sequential:
     """Images (B, 3, 64, 64) -> Z (B, 32, 8, 8)."""
     if kind == "patch":
-        return nn.Sequential(conv(3, 32, size=8, stride=8, padding=0), Residual(32), nn.ReLU())
+        return nn.Sequential(Centre(), conv(3, 32, size=8, stride=8, padding=0), Residual(32), nn.ReLU())
     layers: list[nn.Module] = []
     for inputs, width in ((3, 16), (16, 32), (32, 32)):  # IMPALA (Espeholt et al. 2018)
         layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]
@@ -155,11 +163,8 @@ class SelfAttention(nn.Module):
     def forward(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Cells (B, 64, F) -> Z-hat, the cells with their places, and Q-hat, what each asks of the others."""
         z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))  # (B, 64, 32)
-        heads = [f(z_hat).unflatten(2, (self.num_heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v)]
-        width = 32 // self.num_heads
-        q, k, v = (F.pad(x, (0, -width % 16)) for x in heads)  # zeros change nothing, but a CPU is faster 16 wide
-        q_hat = F.scaled_dot_product_attention(q, k, v, scale=width**-0.5)[..., :width]
-        return z_hat, self.out(q_hat.transpose(1, 2).flatten(2))
+        q, k, v = (f(z_hat).unflatten(2, (self.num_heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        return z_hat, self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
 class RelationalBlock(nn.Module):

@@ -92,8 +92,9 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {
-        **{"total_timesteps": 409_600, "num_envs": 32, "num_steps": 32, "eval_every": 40_960},
-        **{"learning_rate": 2e-3, "anneal_lr": True, "gamma": 0.95, "gae_lambda": 0.8, "update_epochs": 2},
+        **{"total_timesteps": 614_400, "num_envs": 32, "num_steps": 32, "eval_every": 61_440},
+        **{"learning_rate": 2e-3, "anneal_lr": True, "update_epochs": 1, "num_minibatches": 16},
+        **{"gamma": 0.98, "gae_lambda": 0.85, "ent_coef": 0.02, "vf_coef": 0.1},
     },
 }
 
