@@ -54,7 +54,7 @@ Int = Annotated[  # an int flag that also takes 1e6
 class Args:
     """Train plain PPO. The defaults shown are the paper's (Table 3). The same command again resumes a stopped run."""
 
-    encoder: Literal["impala", "patch"] = "impala"  # the paper's encoder, or one with a twentieth of its arithmetic
+    encoder: Literal["impala", "patch"] = "impala"  # the paper's encoder, or a far smaller one
 
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
@@ -204,6 +204,8 @@ def ppo_loss(
 
 def train(args: Args) -> dict[str, Any]:
     """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
+    if not args.eval_env_ids:
+        raise ValueError("make the Args with parse_args, which applies the preset and checks them")
     device, earlier = pick_device(args.device), earlier_run(args)
     torch.manual_seed(args.seed)
     agent = Agent(args, hunter_env.count_actions(args.env_id, *args.eval_env_ids))
@@ -282,9 +284,8 @@ def train(args: Args) -> dict[str, Any]:
             run.advance(games.steps, scalars | games.scalars() | {"charts/learning_rate": learning_rate})
 
     scores = evaluate(args, agent, videos=run.folder / "videos")
-    return write_result(
-        run.folder, args, total, run.seconds, {"eval": scores, "eval_curves": curves, **games.summary()}
-    )
+    findings = {"eval": scores, "eval_curves": curves, **games.summary()}
+    return write_result(run.folder, args, total, run.seconds, findings)
 
 
 @torch.no_grad()

@@ -322,11 +322,12 @@ class CrafterVectorEnv(AsyncVectorEnv):
         if num_envs > 256:
             raise GameError(f"Crafter takes a process for each env: ask for 256 at most, not {num_envs}")
         if importlib.util.find_spec("numba") is None:
-            print("Crafter runs about three times as fast after `pip install numba`.", file=sys.stderr)
+            print("Crafter makes its worlds much faster after `pip install numba`.", file=sys.stderr)
         else:
             CrafterEnv().reset(seed=0)  # compile the world generator once, not in every worker
+        context = "fork" if sys.platform == "linux" else None  # forked workers share the parent's memory
         with self._watch():
-            super().__init__([_crafter_worker] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+            super().__init__([_crafter_worker] * num_envs, context=context, autoreset_mode=AutoresetMode.SAME_STEP)
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         with self._watch():

@@ -1,12 +1,13 @@
 """OCARL: "Object-Category Aware Reinforcement Learning" (Yi et al., NeurIPS 2022), trained with PPO.
 
-python ocarl_ppo.py --env-id Hunter-Z1C1-v0 --preset quick    # minutes on a laptop
-python ocarl_ppo.py --env-id Hunter-Z1C1-v0                   # the paper's settings
-python ocarl_ppo.py --eval-only --run-dir DIR --eval-env-ids Hunter-Z8C8-v0
+    python ocarl_ppo.py --env-id Hunter-Z1C1-v0 --preset quick    # minutes on a laptop
+    python ocarl_ppo.py --env-id Hunter-Z1C1-v0                   # the paper's settings
+    python ocarl_ppo.py --eval-only --run-dir DIR --eval-env-ids Hunter-Z8C8-v0
 
-Eq. 1, 2    objects and their categories    Detector, label_cells (trained by space_pretrain.py, frozen here)
-Eq. 3       OCAP                            make_encoder, Agent.category_loss
-Eq. 4-6     OCMR                            SelfAttention, OCMR
+From the paper to the code:
+    Eq. 1, 2    objects and their categories    Detector, label_cells (trained by space_pretrain.py, frozen here)
+    Eq. 3       OCAP                            make_encoder, Agent.category_loss
+    Eq. 4-6     OCMR                            SelfAttention, OCMR
 """
 
 import contextlib
@@ -65,7 +66,7 @@ class Args:
     category_input: bool = False  # join each cell's one-hot category to its features, as the released code does
     disable_module: str | None = None  # with --eval-only: this category uses the background's network (Table 2)
     num_heads: Literal[1, 2, 4, 8] = 4  # attention heads (Eq. 4 shows one; the paper's results came from four)
-    encoder: Literal["impala", "patch"] = "impala"  # the paper's encoder, or one with a twentieth of its arithmetic
+    encoder: Literal["impala", "patch"] = "impala"  # the paper's encoder, or a far smaller one
 
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
@@ -376,6 +377,8 @@ def ppo_loss(
 
 def train(args: Args) -> dict[str, Any]:
     """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
+    if not args.eval_env_ids:
+        raise ValueError("make the Args with parse_args, which applies the preset and checks them")
     device, earlier = pick_device(args.device), earlier_run(args)
     torch.manual_seed(args.seed)
     agent = Agent(args, hunter_env.count_actions(args.env_id, *args.eval_env_ids))
@@ -454,9 +457,8 @@ def train(args: Args) -> dict[str, Any]:
             run.advance(games.steps, scalars | games.scalars() | {"charts/learning_rate": learning_rate})
 
     scores = evaluate(args, agent, videos=run.folder / "videos")
-    return write_result(
-        run.folder, args, total, run.seconds, {"eval": scores, "eval_curves": curves, **games.summary()}
-    )
+    findings = {"eval": scores, "eval_curves": curves, **games.summary()}
+    return write_result(run.folder, args, total, run.seconds, findings)
 
 
 @torch.no_grad()

@@ -278,6 +278,8 @@ def ppo_loss(
 
 def train(args: Args) -> dict[str, Any]:
     """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
+    if not args.eval_env_ids:
+        raise ValueError("make the Args with parse_args, which applies the preset and checks them")
     device, earlier = pick_device(args.device), earlier_run(args)
     torch.manual_seed(args.seed)
     agent = Agent(args, hunter_env.count_actions(args.env_id, *args.eval_env_ids))
@@ -356,9 +358,8 @@ def train(args: Args) -> dict[str, Any]:
             run.advance(games.steps, scalars | games.scalars() | {"charts/learning_rate": learning_rate})
 
     scores = evaluate(args, agent, videos=run.folder / "videos")
-    return write_result(
-        run.folder, args, total, run.seconds, {"eval": scores, "eval_curves": curves, **games.summary()}
-    )
+    findings = {"eval": scores, "eval_curves": curves, **games.summary()}
+    return write_result(run.folder, args, total, run.seconds, findings)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@
 Trains a small SPACE (Lin et al. 2020) on random play, clusters what it finds and writes `detector.pt`.
 It learns from pixels alone. A game's true grid only scores the finished detector and names its categories.
 
+From the paper to the code:
     Eq. 1       q(z_fg | x)          Detector, Foreground
     Appendix B  q(z_bg | x), ELBO    Background, Space
     Eq. 2       z_cat                cluster, label_cells
@@ -70,9 +71,7 @@ class Args:
     num_categories: Int | Literal["auto"] = 4  # C of Eq. 2; auto picks 2 to 12 by silhouette
     object_size: float = 8.3  # expected side of an object, in pixels of the 64x64 frame
     background_components: Int = 0  # K of Appendix B; with 0 the module is off and the background is the median frame
-    sigma: float = (
-        0.1  # pixel noise of the background (the foreground's is 1.5 times that); lower finds fainter objects
-    )
+    sigma: float = 0.1  # pixel noise of the background (the foreground's is 1.5 times it); lower finds fainter objects
     pca_components: Int = 4  # d of Eq. 2
     train_steps: Int = 2000  # gradient steps
     batch_size: Int = 8  # frames per gradient step
@@ -385,12 +384,9 @@ def cluster(detector: Detector, frames: np.ndarray, args: Args) -> dict[str, Any
     fits = {c: KMeans(c, n_init=10, random_state=args.seed).fit(points) for c in counts if c <= distinct}
     if not fits:
         raise SystemExit(f"only {distinct} different objects were found: ask for fewer with --num-categories")
-    silhouettes = {
-        c: float(silhouette_score(points, fit.labels_, sample_size=5000, random_state=0))
-        if 1 < c < len(points)
-        else 0.0
-        for c, fit in fits.items()
-    }
+    silhouettes = dict.fromkeys(fits, 0.0)
+    for c in fits.keys() - {1, len(points)}:  # for those two it is undefined
+        silhouettes[c] = float(silhouette_score(points, fits[c].labels_, sample_size=5000, random_state=0))
     count = max(silhouettes, key=lambda c: silhouettes[c])
 
     # The nearest centre m to P(x - mean) is the one with the largest m.P(x - mean) - |m|^2 / 2, which is linear in x.
@@ -431,9 +427,8 @@ def score(
         "ari": float(adjusted_rand_score(truth[found], labels[found])),
         "ami": float(adjusted_mutual_info_score(truth[found], labels[found])),
     }
-    return discovery, [
-        kinds[matched[c]] if 2 * table[c].sum() > anywhere[c] else "unnamed" for c in range(1, 1 + count)
-    ]
+    on_grid = 2 * table.sum(1) > anywhere
+    return discovery, [kinds[matched[c]] if on_grid[c] else "unnamed" for c in range(1, 1 + count)]
 
 
 def colour(category: int) -> str:
@@ -473,12 +468,11 @@ def collect(env_id: str, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]
     """Frames of random play (count, 64, 64, 3), and their true grids, which are empty for a game without any."""
     num_envs = max(1, min(count // 100, 250 if hunter_env.is_hunter(env_id) else 8))
     policy = hunter_env.random_policy(hunter_env.count_actions(env_id), seed)
+    print(f"Collecting {count:,} frames of {env_id}", flush=True)
     frames, grids = np.empty((count, *hunter_env.FRAME_SHAPE), np.uint8), []
     with contextlib.closing(hunter_env.make_envs(env_id, num_envs)) as envs:
         seen, info = envs.reset(seed=seed)
-        for first in tqdm(
-            range(0, count, num_envs), "Collecting frames", disable=None, leave=False, unit_scale=num_envs
-        ):
+        for first in tqdm(range(0, count, num_envs), "Frames", disable=None, leave=False, unit_scale=num_envs):
             frames[first : first + num_envs] = seen[: count - first]
             grids.extend(info.get("grid", ()))
             seen, *_, info = envs.step(policy(seen))
@@ -538,9 +532,8 @@ def read_frames(path: Path, limit: int) -> np.ndarray:
             raise SystemExit(f"{path} holds {arrays[0].name}: give --frames that file, or a folder of pictures alone")
         if not pictures:
             raise SystemExit(f"{path} holds no PNG or JPEG pictures")
-        print(
-            f"Found {len(pictures):,} pictures; ignoring {sum(x.is_file() for x in files) - len(pictures)} other files."
-        )
+        strays = sum(x.is_file() for x in files) - len(pictures)
+        print(f"Found {len(pictures):,} pictures; ignoring {strays} other files.")
         frames = np.stack([read_picture(x) for x in pictures[:: math.ceil(len(pictures) / limit)]])
     elif path.suffix.lower() == ".npy" and path.exists():
         frames = read_array(path, limit)
@@ -558,14 +551,17 @@ def read_frames(path: Path, limit: int) -> np.ndarray:
 def train(args: Args) -> dict[str, Any]:
     """Train or resume the run that `parse_args` described, and write its detector. Returns its result."""
     device, earlier = pick_device(args.device), earlier_run(args)
+    env_id = args.env_id or ""  # empty for the screenshots of an unnamed game
+    frames, grids, frames_id = np.empty(0), np.empty(0), None
+    if args.frames:
+        frames = read_frames(Path(args.frames), args.num_frames)
+        frames_id = hashlib.sha256(frames.data).hexdigest()[:8]
+    if earlier and earlier.get("kept", earlier).get("frames_id") not in (None, frames_id):
+        raise SystemExit(f"--frames {args.frames} has changed since {args.run_dir} began: choose another --run-dir")
     if earlier and earlier["kind"] == "result":
         print(f"{args.run_dir} is finished.")
         return earlier
-    env_id = args.env_id or ""  # empty for the screenshots of an unnamed game
-    if args.frames:
-        frames, grids = read_frames(Path(args.frames), args.num_frames), np.empty(0)
-    else:
-        print(f"Collecting {args.num_frames:,} frames of {env_id}", flush=True)
+    if not args.frames:
         frames, grids = collect(env_id, args.num_frames, args.seed)
     shuffled = frames[np.random.default_rng(args.seed).permutation(len(frames))[:5000]]
 
@@ -575,10 +571,7 @@ def train(args: Args) -> dict[str, Any]:
     model = Space(args, median).to(device)
     optimizer = torch.optim.Adam(model.parameters(), args.learning_rate, fused=True)
     with Run(args, args.train_steps, earlier, model=model, optimizer=optimizer) as run:
-        checksum = hashlib.sha256(shuffled.data).hexdigest()
-        if args.frames and run.step and run.kept["frames"] != checksum:
-            raise SystemExit(f"--frames {args.frames} has changed since {args.run_dir} began: choose another --run-dir")
-        run.kept["frames"] = checksum
+        run.kept["frames_id"] = frames_id
         while run.step < args.train_steps:
             steps, history = range(run.step, min(run.step + 50, args.train_steps)), []
             for step in steps:
@@ -597,44 +590,37 @@ def train(args: Args) -> dict[str, Any]:
 
     # Cluster what it finds. That completes the detector: from here on the truth may be looked at.
     detector = model.foreground.detector.cpu()
-    findings = {"eval": {}, "curve": run.kept["curve"][:: math.ceil(args.train_steps / 2500)]}
-    findings["clusters"] = cluster(detector, shuffled, args)
-    names = ["unnamed"] * detector.category.out_features
+    clusters = cluster(detector, shuffled, args)
+    names, findings = ["unnamed"] * clusters["num_categories"], {"eval": {}, **run.kept}
+    findings["curve"] = findings["curve"][:: math.ceil(len(findings["curve"]) / 50)]
     if truth := hunter_env.true_kinds(env_id):
         kinds, side = truth
         unseen, unseen_grids = collect(env_id, max(1000, args.num_frames // 5), hunter_env.EVAL_SEED)
         discovery, names = score(label_tiles(detector, unseen, side), unseen_grids, kinds, len(names))
         print(json.dumps(discovery, indent=1))
-        if len(grids):  # Table 5
-            discovery["objects_per_frame"] = {
-                kind: float((grids == k).sum() / len(grids)) for k, kind in enumerate(kinds)
-            }
-        findings["discovery"] = discovery
-    findings["clusters"]["names"] = names
+        counts = {kind: float((grids == k).sum() / len(grids)) for k, kind in enumerate(kinds) if len(grids)}
+        findings["discovery"] = discovery | {"objects_per_frame": counts}  # Table 5
     draw_boxes(detector, shuffled).save(run.folder / "boxes.png")
     draw_categories(detector, shuffled, names).save(run.folder / "categories.png")
+    findings |= {"clusters": clusters | {"names": names}, "detector_id": write_detector(detector, names, args)}
+    return write_result(run.folder, args, args.train_steps, run.seconds, findings)
 
-    weights = {name: tensor.clone() for name, tensor in detector.state_dict().items()}
-    settings = [
-        word
-        for name, x in asdict(args).items()
-        if x is not None and not name.startswith(Args.FREE)
-        for word in (flag(name), str(x))
-    ]
-    contents = {
+
+def write_detector(detector: Detector, names: list[str], args: Args) -> str:
+    """Write detector.pt, and return the hash of its weights."""
+    path, weights = Path(args.run_dir, "detector.pt"), dict(detector.state_dict())
+    settings = {name: x for name, x in asdict(args).items() if x is not None and not name.startswith(Args.FREE)}
+    contents: dict[str, Any] = {
         "id": fingerprint({name: tensor.tolist() for name, tensor in weights.items()}),
-        "command": shlex.join(["python", f"{SCRIPT}.py", *settings]),
-        "game": hunter_env.game_of(env_id) or None,
+        "command": f"python {SCRIPT}.py " + " ".join(shlex.join([flag(name), str(x)]) for name, x in settings.items()),
+        "game": args.env_id and hunter_env.game_of(args.env_id),
         "names": names,
         "relative": detector.relative,
         "weights": weights,
     }
-    store(run.folder / "detector.pt", "detector", args, contents)
-    print(
-        f"Wrote {run.folder / 'detector.pt'}: {len(names)} categories. Look at boxes.png and categories.png beside it."
-    )
-    findings["detector_id"] = contents["id"]
-    return write_result(run.folder, args, args.train_steps, run.seconds, findings)
+    store(path, "detector", args, contents)
+    print(f"Wrote {path}, with {len(names)} categories. Look at boxes.png and categories.png beside it.")
+    return contents["id"]
 
 
 # ---------------------------------------------------------------------------------------------------------- Bookkeeping

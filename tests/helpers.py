@@ -1,0 +1,95 @@
+"""Ways to run the scripts and to read what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+import cnn_ppo
+import ocarl_ppo
+import rrl_ppo
+import smorl_ppo
+
+ROOT = Path(__file__).parent.parent
+SHIPPED = ROOT / "ocarl_weights"
+PPO_SCRIPTS = [ocarl_ppo, rrl_ppo, smorl_ppo, cnn_ppo]
+every_ppo_script = pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
+
+# Two rollouts of 32 steps. A flag given later overrides one given here.
+TINY = "--preset quick --device cpu --num-envs 2 --num-steps 16 --num-minibatches 2 --total-timesteps 64"
+TINY += " --eval-episodes 2 --run-dir run"
+
+
+def tiny(script, flags=""):
+    """Run a PPO script for a moment, in this process. Returns its result."""
+    return script.train(script.parse_args(f"{TINY} {flags}".split()))
+
+
+def agent_of(script, flags="", num_actions=9):
+    return script.Agent(script.parse_args(f"--preset quick {flags}".split()), num_actions)
+
+
+def refusal(script, flags):
+    """The one line with which a script refuses these flags."""
+    with pytest.raises(SystemExit) as stop:
+        script.main(flags.split())
+    message = stop.value.code
+    assert isinstance(message, str) and message and "\n" not in message
+    return message
+
+
+def start(script, flags, **options):
+    """Start a script as a user would, in a process group of its own."""
+    return subprocess.Popen(
+        [sys.executable, script.__file__, *flags.split()],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+        **options,
+    )
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def checkpoint(folder="run"):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)
+
+
+def saved_step(folder="run"):
+    return checkpoint(folder)["step"] if Path(folder, "checkpoint.pt").exists() else -1
+
+
+def result(folder="run"):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def curves(folder="run"):
+    """Every point in the event files, unfiltered: tag -> [(step, value)]."""
+    points = {}
+    for file in sorted(Path(folder).glob("events.out.tfevents.*")):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                points.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return {tag: sorted(values) for tag, values in points.items()}
+
+
+def same(a, b):
+    """Bit for bit, through nested containers of tensors."""
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b

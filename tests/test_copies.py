@@ -1,0 +1,69 @@
+"""The scripts repeat each other on purpose. These tests keep the copies identical and each script alone."""
+
+import ast
+import difflib
+import itertools
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import space_pretrain
+from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, result
+
+SCRIPTS = [*PPO_SCRIPTS, space_pretrain]
+every_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.SCRIPT)
+
+
+def definitions(script):
+    """Top-level name -> its lines, decorators and comments included."""
+    text, found = Path(script.__file__).read_text(), {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign):
+            name = getattr(node, "name", None) or ast.unparse(getattr(node, "target", None) or node.targets[0])
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+            found[name] = text.splitlines()[first - 1 : node.end_lineno]
+    return found
+
+
+@pytest.mark.parametrize(("a", "b"), list(itertools.combinations(SCRIPTS, 2)), ids=lambda script: script.SCRIPT)
+def test_same_name_same_text(a, b):
+    own = {"Args", "train", "parse_args"} if b is space_pretrain else {"Args", "PRESETS", "Agent"}
+    ours, theirs = definitions(a), definitions(b)
+    shared = sorted(ours.keys() & theirs.keys() - own)
+    assert {"Run", "store", "main"} <= set(shared)
+    diffs = [
+        difflib.unified_diff(ours[x], theirs[x], f"{a.SCRIPT}.{x}", f"{b.SCRIPT}.{x}", lineterm="") for x in shared
+    ]
+    if diff := "\n".join(itertools.chain(*diffs)):
+        pytest.fail(f"these copies differ:\n{diff}", pytrace=False)
+
+
+def test_a_shared_flag_has_one_default_and_the_presets_differ_in_the_learning_rate_at_most():
+    for a, b in itertools.combinations(PPO_SCRIPTS, 2):
+        for preset, free in (("paper", {"run_dir"}), ("quick", {"run_dir", "learning_rate"})):
+            ours, theirs = (vars(script.parse_args(["--preset", preset])) for script in (a, b))
+            assert {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]} <= free
+
+
+@every_script
+def test_no_script_carries_a_flag_or_a_definition_that_it_does_not_use(script):
+    text = Path(script.__file__).read_text()
+    used = {
+        node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+    }
+    assert [name for name in definitions(script) if name.isidentifier() and name not in used] == []
+    assert [name for name in vars(script.Args()) if not re.search(rf"args\.{name}\b", text)] == []
+
+
+@every_script
+def test_a_script_runs_with_only_hunter_env_and_the_weights_beside_it(script):
+    shutil.copy(script.__file__, ".")
+    shutil.copy(ROOT / "hunter_env.py", ".")
+    shutil.copytree(SHIPPED, "ocarl_weights")
+    flags = "--num-frames 500 --train-steps 150 --run-dir run" if script is space_pretrain else TINY
+    subprocess.run([sys.executable, "-E", f"{script.SCRIPT}.py", *flags.split()], check=True)
+    assert result()["script"] == script.SCRIPT

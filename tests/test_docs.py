@@ -1,0 +1,55 @@
+"""The commands, links and code in the docs work, and their tables follow from the committed results."""
+
+import importlib
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, SHIPPED
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = sorted(
+    {
+        match
+        for path in [*PAGES, *ROOT.glob("*.py")]
+        for match in re.findall(r"python (\w+_(?:ppo|pretrain))\.py([^`#&|;\n]*)", path.read_text().replace("\\\n", ""))
+    }
+)
+
+
+@pytest.mark.parametrize(("name", "flags"), COMMANDS)
+def test_every_command_parses(name, flags):
+    script, words = importlib.import_module(name), shlex.split(flags)
+    args = script.read_flags(words, script.Args()) if "--eval-only" in words else script.parse_args(words)
+    for env_id in filter(None, [args.env_id, *getattr(args, "eval_env_ids", ())]):
+        assert script.hunter_env.count_actions(env_id) > 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_flags_and_python_examples(page):
+    text, source = page.read_text(), "".join(path.read_text() for path in ROOT.glob("*.py"))
+    links = re.findall(r"\]\((?!http)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    flags = {flag.replace("-", "_") for flag in re.findall(r"`--(?:no-)?([a-z-]+)", text)} - {"help", "compile"}
+    assert [flag for flag in flags if f"    {flag}: " not in source] == []
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(example, {})
+
+
+def results(pattern):
+    found = [json.loads(path.read_text()) for path in sorted((ROOT / "results").glob(pattern))]
+    assert found, pattern
+    return found
+
+
+def assert_row(page, *cells):
+    assert "| " + " | ".join(cells) + " |" in (ROOT / page).read_text()
+
+
+@pytest.mark.parametrize("game", ["hunter", "crafter"])
+def test_a_shipped_detector_is_the_one_whose_scores_are_published(game):
+    detector = importlib.import_module("ocarl_ppo").load(Path(SHIPPED, f"{game}.pt"), "detector")
+    assert detector["id"] == results(f"detectors/{game}-seed1/result.json")[0]["detector_id"]

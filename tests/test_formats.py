@@ -1,0 +1,47 @@
+"""Files of format 1 must open in every later release. Never regenerate the fixtures: add new ones beside them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import hunter_env
+import ocarl_ppo
+from helpers import ROOT, agent_of, checkpoint, result
+
+FIXTURES = ROOT / "tests" / "fixtures" / "format1"
+FRAMES = torch.from_numpy(hunter_env.TILES[torch.arange(64).view(8, 8) % 7 % 5].swapaxes(1, 2).reshape(1, 64, 64, 3))
+# The command that made the run. Its checkpoint is from step 32, its result from the end.
+FLAGS = "--preset quick --device cpu --num-envs 2 --num-steps 16 --num-minibatches 2 --total-timesteps 64 --run-dir run"
+FLAGS += " --eval-episodes 2 --save-every 32"
+
+
+@pytest.fixture
+def run():
+    Path("run").mkdir()
+    return lambda name: shutil.copy(FIXTURES / name, "run")
+
+
+def test_the_detector_labels_as_it_did():
+    agent = agent_of(ocarl_ppo, f"--detector {FIXTURES / 'detector.pt'}")
+    names = [agent.names[c] for c in agent.perceive(FRAMES)[1][0, :8]]
+    assert names == [*hunter_env.HUNTER_KINDS, "background", "zombie", "background"]
+
+
+def test_the_checkpoints_agent_computes_what_it_did(run):
+    run("checkpoint.pt")
+    agent = agent_of(ocarl_ppo, "--eval-only --run-dir run")
+    agent.load_state_dict(ocarl_ppo.load(Path("run/checkpoint.pt"), "checkpoint")["agent"])
+    assert agent(*agent.perceive(FRAMES))[1].item() == pytest.approx(3.2491, abs=1e-3)
+
+
+def test_the_checkpoint_resumes(run, capsys):
+    run("checkpoint.pt")
+    ocarl_ppo.main(FLAGS.split())
+    assert "Resuming at step 32" in capsys.readouterr().out and checkpoint()["step"] == result()["steps"] == 64
+
+
+def test_the_result_marks_its_run_as_finished(run):
+    run("result.json")
+    assert ocarl_ppo.train(ocarl_ppo.parse_args(FLAGS.split())) == result(FIXTURES)
