@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from unittest import mock
 
 import numpy as np
@@ -30,10 +30,10 @@ import hunter_env
 import ocarl_ppo
 
 ROLLOUT = 1024
-Part = Literal["hunter", "loop", "sb3", "memory"]
+Part = Literal["hunter", "loop", "sb3", "threads", "compile", "memory"]
 
 
-def run_script(script: ModuleType, preset: str, rollouts: int, *flags: str) -> list[float]:
+def run_script(script: ModuleType, preset: str, rollouts: int) -> list[float]:
     """Run the script's own `train`, and return the moments at which its rollouts ended."""
     moments, advance = [], script.Run.advance
 
@@ -44,15 +44,15 @@ def run_script(script: ModuleType, preset: str, rollouts: int, *flags: str) -> l
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         settings = f"--preset {preset} --device cpu --total-timesteps {rollouts * ROLLOUT} --run-dir".split()
         with mock.patch.object(script.Run, "advance", note):
-            script.train(script.parse_args([*settings, folder, *flags]))
+            script.train(script.parse_args([*settings, folder]))
     return moments
 
 
-def loop_rate(script: ModuleType, preset: str, rollouts: int) -> float:
-    """Steps per second of the whole training loop, after one rollout of warm-up and without evaluation."""
+def loop_rate(script: ModuleType, preset: str, rollouts: int, warm_up: int = 1) -> float:
+    """Steps per second of the whole training loop, after some rollouts of warm-up and without evaluation."""
     with mock.patch.object(script, "evaluate", return_value={}):
-        moments = run_script(script, preset, rollouts + 1)
-    return rollouts * ROLLOUT / (moments[-1] - moments[0])
+        moments = run_script(script, preset, warm_up + rollouts)
+    return rollouts * ROLLOUT / (moments[-1] - moments[warm_up - 1])
 
 
 def hunter_rate() -> float:
@@ -133,11 +133,21 @@ def measure(part: Part) -> dict[str, float]:
         return {"hunter steps/s": hunter_rate()}
     if part == "loop":
         rate, flop = matmul_rate(), flop_per_step()
-        paper, quick = loop_rate(ocarl_ppo, "paper", 2), loop_rate(ocarl_ppo, "quick", 10)
+        paper, quick = loop_rate(ocarl_ppo, "paper", 1), loop_rate(ocarl_ppo, "quick", 10)
         figures = {"matmul GFLOP/s": rate / 1e9, "paper MFLOP/step": flop / 1e6, "paper steps/s": paper}
         return figures | {"paper / limit": paper * flop / rate, "quick steps/s": quick, "quick / paper": quick / paper}
+    if part == "threads":
+        torch.set_num_threads(2)
+        rate = loop_rate(ocarl_ppo, "quick", 10)
+        torch.set_num_threads(1)
+        return {"quick steps/s on two threads": rate}
+    if part == "compile":
+        began, plain = time.perf_counter(), loop_rate(ocarl_ppo, "quick", 10)
+        with mock.patch.object(ocarl_ppo.Agent, "forward", torch.compile(ocarl_ppo.Agent.forward)):
+            compiled = loop_rate(ocarl_ppo, "quick", 10, warm_up=3)
+        return {"quick compiled / plain": compiled / plain, "seconds for that pair": time.perf_counter() - began}
     figures = {}
-    for preset, rollouts in (("paper", 2), ("quick", 10)):
+    for preset, rollouts in (("paper", 1), ("quick", 10)):
         if part == "sb3":
             ours, theirs = loop_rate(cnn_ppo, preset, rollouts), sb3_rate(preset, rollouts)
             figures |= {
@@ -154,14 +164,12 @@ def measure(part: Part) -> dict[str, float]:
     return figures
 
 
-def main(
-    parts: tuple[Part, ...] = ("hunter", "loop", "sb3", "memory"), repeats: int = 3, out: Path | None = None
-) -> None:
-    """Print the median and range of each figure; `out` names a JSON file for all of them. Memory is measured once."""
+def main(parts: tuple[Part, ...] = get_args(Part), repeats: int = 3, out: Path | None = None) -> None:
+    """Print the median and range of each figure; `out` names a JSON file for all of them. The last two run once."""
     torch.set_num_threads(1)
     figures: dict[str, list[float]] = {}
     for part in parts:
-        rounds = [measure(part) for _ in range(1 if part == "memory" else repeats)]
+        rounds = [measure(part) for _ in range(1 if part in ("compile", "memory") else repeats)]
         for name in rounds[0]:
             values = figures[name] = [round(figure[name], 3) for figure in rounds]
             print(
