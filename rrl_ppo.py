@@ -92,7 +92,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {
         **{"encoder": "patch", "total_timesteps": 614_400, "num_envs": 32, "num_steps": 32, "eval_every": 61_440},
-        **{"learning_rate": 2e-3, "anneal_lr": True, "update_epochs": 1, "num_minibatches": 16},
+        **{"learning_rate": 5e-4, "anneal_lr": True, "update_epochs": 1, "num_minibatches": 16},
         **{"gamma": 0.98, "gae_lambda": 0.85, "ent_coef": 0.02, "vf_coef": 0.1},
     },
 }
