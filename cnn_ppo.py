@@ -8,6 +8,7 @@ The same encoder as OCARL's, then an MLP. Nothing in it knows about objects.
 """
 
 import contextlib
+import ctypes
 import hashlib
 import importlib.metadata
 import io
@@ -511,6 +512,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 
 def main(argv: list[str] | None = None) -> None:
+    if platform.libc_ver()[0] == "glibc":  # reuse freed memory: faulting large tensors back in is slow
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:

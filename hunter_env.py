@@ -260,7 +260,42 @@ CRAFTER_KINDS = ("void", *crafter.constants.materials, "player", "cow", "zombie"
 ACHIEVEMENTS = tuple(crafter.constants.achievements)
 
 
-class _RepeatableCrafter(crafter.Env):
+def _window(world: np.ndarray, position: np.ndarray) -> np.ndarray:
+    """The (9, 7) part of a map, indexed [x, y], that is on screen. Beyond the map's edge it is 0, "void"."""
+    (x, y), padded = position, np.zeros((world.shape[0] + 8, world.shape[1] + 6), np.uint8)
+    padded[4:-4, 3:-3] = world
+    return padded[x : x + 9, y : y + 7]
+
+
+class _QuickView(crafter.engine.LocalView):
+    """Crafter's picture of the world, pixel for pixel, but with the ground laid in one array operation."""
+
+    @functools.cached_property
+    def ground(self) -> np.ndarray:
+        tiles = [self._textures.get(name, (7, 7))[..., :3] for name in crafter.constants.materials]
+        return np.array([np.full_like(tiles[0], 127), *tiles])
+
+    def __call__(self, player: Any, unit: np.ndarray) -> np.ndarray:
+        world = self._world
+        canvas = self.ground[_window(world._mat_map, player.pos)].swapaxes(1, 2).reshape(63, 49, 3)
+        for thing in world.nearby(np.maximum(player.pos, 4), 4)[1]:
+            x, y = thing.pos - player.pos + (4, 3)
+            if 0 <= x < 9 and 0 <= y < 7:
+                crafter.engine._draw_alpha(canvas, (7 * x, 7 * y), self._textures.get(thing.texture, unit))
+        canvas = self._light(canvas, world.daylight)
+        return self._sleep(canvas) if player.sleeping else canvas
+
+
+class _Crafter(crafter.Env):
+    """The package's game with its rules untouched: repeatable, and quicker to draw."""
+
+    def __init__(self) -> None:
+        super().__init__(seed=0)
+        draw_items = crafter.engine.ItemView(self._textures, (9, 2))
+        remembered = functools.lru_cache(4)(lambda items: draw_items(dict(items), (7, 7)))
+        self._item_view = lambda inventory, unit: remembered(tuple(inventory.items()))
+        self._local_view = _QuickView(self._world, self._textures, (9, 7))
+
     def _balance_chunk(self, chunk: Any, objs: Any) -> None:
         # Crafter draws the creature to despawn from a set, whose order follows memory addresses.
         super()._balance_chunk(chunk, sorted(objs, key=lambda creature: tuple(creature.pos)))
@@ -272,7 +307,7 @@ class CrafterEnv(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None) -> None:
-        self.game, self.render_mode = _RepeatableCrafter(seed=0), render_mode
+        self.game, self.render_mode = _Crafter(), render_mode
         self.observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.action_space = gym.spaces.Discrete(len(crafter.constants.actions))
 
@@ -293,10 +328,7 @@ class CrafterEnv(gym.Env):
         return self.frame.copy()  # drawing again would change the game: night noise comes from the world's generator
 
     def _info(self, semantic: np.ndarray) -> Info:
-        x, y = self.game._player.pos
-        padded = np.zeros((semantic.shape[0] + 8, semantic.shape[1] + 6), np.uint8)  # "void" beyond the map
-        padded[4:-4, 3:-3] = semantic
-        return {"grid": padded[x : x + 9, y : y + 7].T.copy()}
+        return {"grid": _window(semantic, self.game._player.pos).T.copy()}
 
 
 def crafter_score(success_rates: Sequence[float]) -> float:

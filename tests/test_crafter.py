@@ -51,6 +51,25 @@ print(digest.hexdigest())
     assert len(digests) == 1
 
 
+@pytest.mark.parametrize("start", [(32, 32), (0, 1), (63, 63)])
+def test_our_frames_and_rewards_are_those_of_the_package_itself(start):
+    class Stock(crafter.Env):
+        def _balance_chunk(self, chunk, objs):
+            super()._balance_chunk(chunk, sorted(objs, key=lambda creature: tuple(creature.pos)))
+
+    games = CrafterEnv().game, Stock(seed=0)
+    for game in games:
+        game.reset()
+        if start != (32, 32):
+            game._world.move(game._player, start)
+    slept = False
+    for action in np.random.default_rng(0).integers(17, size=300):  # a day and a night
+        ours, theirs = (game.step(action) for game in games)
+        assert (ours[0] == theirs[0]).all() and ours[1:3] == theirs[1:3]
+        slept |= games[0]._player.sleeping
+    assert slept
+
+
 def test_the_grid_is_what_the_screen_shows():
     env, seen = CrafterEnv(), set()
     for seed in range(4):

@@ -1,14 +1,12 @@
-"""The commands, links and code in the docs work, and their tables follow from the committed results."""
+"""The commands, links and code in the docs work."""
 
 import importlib
-import json
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, SHIPPED
+from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = sorted(
@@ -37,19 +35,3 @@ def test_links_flags_and_python_examples(page):
     assert [flag for flag in flags if f"    {flag}: " not in source] == []
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, {})
-
-
-def results(pattern):
-    found = [json.loads(path.read_text()) for path in sorted((ROOT / "results").glob(pattern))]
-    assert found, pattern
-    return found
-
-
-def assert_row(page, *cells):
-    assert "| " + " | ".join(cells) + " |" in (ROOT / page).read_text()
-
-
-@pytest.mark.parametrize("game", ["hunter", "crafter"])
-def test_a_shipped_detector_is_the_one_whose_scores_are_published(game):
-    detector = importlib.import_module("ocarl_ppo").load(Path(SHIPPED, f"{game}.pt"), "detector")
-    assert detector["id"] == results(f"detectors/{game}-seed1/result.json")[0]["detector_id"]

@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -33,8 +34,14 @@ ROLLOUT = 1024
 Part = Literal["hunter", "loop", "sb3", "threads", "compile", "memory"]
 
 
+def alone(function: Callable[..., float], *arguments: Any) -> float:
+    """Call it in a fresh process on one thread, where nothing is left of an earlier measurement."""
+    with ProcessPoolExecutor(1, get_context("spawn"), torch.set_num_threads, (1,)) as process:
+        return process.submit(function, *arguments).result()
+
+
 def run_script(script: ModuleType, preset: str, rollouts: int) -> list[float]:
-    """Run the script's own `train`, and return the moments at which its rollouts ended."""
+    """Run the script itself, and return the moments at which its rollouts ended."""
     moments, advance = [], script.Run.advance
 
     def note(*arguments: Any) -> None:
@@ -44,7 +51,7 @@ def run_script(script: ModuleType, preset: str, rollouts: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         settings = f"--preset {preset} --device cpu --total-timesteps {rollouts * ROLLOUT} --run-dir".split()
         with mock.patch.object(script.Run, "advance", note):
-            script.train(script.parse_args([*settings, folder]))
+            script.main([*settings, folder])
     return moments
 
 
@@ -123,7 +130,6 @@ def sb3_rate(preset: str, rollouts: int) -> float:
 
 def peak_megabytes(preset: str, rollouts: int) -> float:
     """Of this process after a whole run, its evaluations included."""
-    torch.set_num_threads(1)
     run_script(ocarl_ppo, preset, rollouts)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
@@ -149,7 +155,7 @@ def measure(part: Part) -> dict[str, float]:
     figures = {}
     for preset, rollouts in (("paper", 1), ("quick", 10)):
         if part == "sb3":
-            ours, theirs = loop_rate(cnn_ppo, preset, rollouts), sb3_rate(preset, rollouts)
+            ours, theirs = loop_rate(cnn_ppo, preset, rollouts), alone(sb3_rate, preset, rollouts)
             figures |= {
                 f"{preset} cnn steps/s": ours,
                 f"{preset} sb3 steps/s": theirs,
@@ -157,10 +163,7 @@ def measure(part: Part) -> dict[str, float]:
             }
         else:
             for count in (rollouts, 10 * rollouts):
-                with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                    figures[f"{preset} MB after {count} rollouts"] = fresh.submit(
-                        peak_megabytes, preset, count
-                    ).result()
+                figures[f"{preset} MB after {count} rollouts"] = alone(peak_megabytes, preset, count)
     return figures
 
 
