@@ -14,7 +14,7 @@ import functools
 import importlib.util
 import itertools
 import json
-import multiprocessing
+import multiprocessing.util
 import os
 import re
 import signal
@@ -360,6 +360,8 @@ class CrafterVectorEnv(AsyncVectorEnv):
         context = "fork" if sys.platform == "linux" else None  # forked workers share the parent's memory
         with self._watch():
             super().__init__([_crafter_worker] * num_envs, context=context, autoreset_mode=AutoresetMode.SAME_STEP)
+        for process in self.processes:  # if `close` is never called, Python's exit would wait on a SIGTERM they ignore
+            multiprocessing.util.Finalize(self, process.kill, exitpriority=0)
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         with self._watch():

@@ -45,9 +45,9 @@ envs.reset(seed=7)
 for _ in range(300):  # into the night
     digest.update(envs.step(rng.integers(17, size=3))[0])
     sys.argv[1] == "film" and envs.render()
-print(digest.hexdigest())
+print(digest.hexdigest())  # and exit without closing
 """
-    digests = {subprocess.check_output([sys.executable, "-c", code, x], cwd=ROOT) for x in ("film", "plain")}
+    digests = {subprocess.check_output([sys.executable, "-c", code, x], cwd=ROOT, timeout=300) for x in ("film", "plain")}
     assert len(digests) == 1
 
 
