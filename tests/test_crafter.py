@@ -47,7 +47,9 @@ for _ in range(300):  # into the night
     sys.argv[1] == "film" and envs.render()
 print(digest.hexdigest())  # and exit without closing
 """
-    digests = {subprocess.check_output([sys.executable, "-c", code, x], cwd=ROOT, timeout=300) for x in ("film", "plain")}
+    digests = {
+        subprocess.check_output([sys.executable, "-c", code, x], cwd=ROOT, timeout=300) for x in ("film", "plain")
+    }
     assert len(digests) == 1
 
 

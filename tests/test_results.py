@@ -1,5 +1,6 @@
 """The published tables follow from the files in results/."""
 
+import importlib
 import json
 from statistics import mean, median
 
@@ -55,8 +56,7 @@ def crafter_detector():
 
 
 def crafter():
-    runs = [run for name in ("ocarl", "rrl", "smorl") for run in results(f"crafter/{name}_ppo__*/result.json")]
-    for run in runs + results("crafter/random-*.json"):
+    for run in results("crafter/*/result.json") + results("crafter/random-*.json"):
         spans = (f"{span[key]:.2f}" for span in run["crafter"].values() for key in ("return_mean", "score"))
         yield NAMES[run["script"]], run["args"]["seed"], *spans, shown(run["eval"]["Crafter-v0"])
 
@@ -100,8 +100,9 @@ def test_a_baseline_uses_the_learning_rate_that_won_its_search(script):
     assert script.PRESETS["quick"]["learning_rate"] == best["args"]["learning_rate"]
 
 
-@pytest.mark.parametrize("script", PPO_SCRIPTS[:3], ids=lambda script: script.SCRIPT)
-def test_the_published_runs_used_todays_quick_preset(script):
-    for run in results(f"[cqm]*/*{script.SCRIPT}__*/result.json"):
+@pytest.mark.parametrize("folder", ["quick", "crafter", "minigrid"])
+def test_the_published_runs_used_todays_quick_preset(folder):
+    for run in results(f"{folder}/*/result.json"):
+        script = importlib.import_module(run["script"])
         changed = script.changes(script.Args(**run["args"]), script.parse_args(["--preset", "quick"]))
         assert set(changed) <= {"env_id", "seed", "total_timesteps", "detector"}
