@@ -31,7 +31,7 @@ import hunter_env
 import ocarl_ppo
 
 ROLLOUT = 1024
-Part = Literal["hunter", "loop", "sb3", "threads", "compile", "memory"]
+Part = Literal["hunter", "loop", "sb3", "memory"]
 
 
 def alone(function: Callable[..., float], *arguments: Any) -> float:
@@ -55,11 +55,11 @@ def run_script(script: ModuleType, preset: str, rollouts: int) -> list[float]:
     return moments
 
 
-def loop_rate(script: ModuleType, preset: str, rollouts: int, warm_up: int = 1) -> float:
-    """Steps per second of the whole training loop, after some rollouts of warm-up and without evaluation."""
+def loop_rate(script: ModuleType, preset: str, rollouts: int) -> float:
+    """Steps per second of the whole training loop, after one rollout of warm-up and without evaluation."""
     with mock.patch.object(script, "evaluate", return_value={}):
-        moments = run_script(script, preset, warm_up + rollouts)
-    return rollouts * ROLLOUT / (moments[-1] - moments[warm_up - 1])
+        moments = run_script(script, preset, 1 + rollouts)
+    return rollouts * ROLLOUT / (moments[-1] - moments[0])
 
 
 def hunter_rate() -> float:
@@ -142,16 +142,6 @@ def measure(part: Part) -> dict[str, float]:
         paper, quick = loop_rate(ocarl_ppo, "paper", 1), loop_rate(ocarl_ppo, "quick", 10)
         figures = {"matmul GFLOP/s": rate / 1e9, "paper MFLOP/step": flop / 1e6, "paper steps/s": paper}
         return figures | {"paper / limit": paper * flop / rate, "quick steps/s": quick, "quick / paper": quick / paper}
-    if part == "threads":
-        torch.set_num_threads(2)
-        rate = loop_rate(ocarl_ppo, "quick", 10)
-        torch.set_num_threads(1)
-        return {"quick steps/s on two threads": rate}
-    if part == "compile":
-        began, plain = time.perf_counter(), loop_rate(ocarl_ppo, "quick", 10)
-        with mock.patch.object(ocarl_ppo.Agent, "forward", torch.compile(ocarl_ppo.Agent.forward)):
-            compiled = loop_rate(ocarl_ppo, "quick", 10, warm_up=3)
-        return {"quick compiled / plain": compiled / plain, "seconds for that pair": time.perf_counter() - began}
     figures = {}
     for preset, rollouts in (("paper", 1), ("quick", 10)):
         if part == "sb3":
@@ -168,11 +158,11 @@ def measure(part: Part) -> dict[str, float]:
 
 
 def main(parts: tuple[Part, ...] = get_args(Part), repeats: int = 3, out: Path | None = None) -> None:
-    """Print the median and range of each figure; `out` names a JSON file for all of them. The last two run once."""
+    """Print the median and range of each figure; `out` names a JSON file for all of them. Memory is measured once."""
     torch.set_num_threads(1)
     figures: dict[str, list[float]] = {}
     for part in parts:
-        rounds = [measure(part) for _ in range(1 if part in ("compile", "memory") else repeats)]
+        rounds = [measure(part) for _ in range(1 if part == "memory" else repeats)]
         for name in rounds[0]:
             values = figures[name] = [round(figure[name], 3) for figure in rounds]
             print(
