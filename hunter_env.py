@@ -29,10 +29,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
-from PIL import Image
+from PIL import Image, ImageColor, ImageDraw
 
 Policy = Callable[[np.ndarray], np.ndarray]  # frames (N, 64, 64, 3) uint8 -> actions (N,)
 Info = dict[str, Any]
+Watcher = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # frames before and after a step, and which ended
 FRAME_SHAPE = (64, 64, 3)
 
 
@@ -135,6 +136,11 @@ def draw(grids: np.ndarray) -> np.ndarray:
     """Grids (N, 8, 8) -> new frames (N, 64, 64, 3), gathered in one pass, a tile's line of pixels at a time."""
     lines = 8 * grids[:, :, None, :] + np.arange(8, dtype=np.uint8)[:, None]  # (N, row, line, column)
     return TILES.reshape(-1, 8 * 3).take(lines, axis=0).reshape(-1, *FRAME_SHAPE)
+
+
+def read_grids(frames: np.ndarray) -> np.ndarray:
+    """Hunter frames (..., 64, 64, 3) -> the true grids (..., 8, 8). A tile's centre pixel tells its kind."""
+    return (frames[..., 4::8, 4::8, None, :] == TILES[:, 4, 4]).all(-1).argmax(-1)
 
 
 class HunterVectorEnv(VectorEnv):
@@ -527,8 +533,7 @@ def blind_policy(seed: int = 0) -> Policy:
 
 def scripted_policy(frames: np.ndarray) -> np.ndarray:
     """Near-perfect Hunter: shoot what is in line, else take the shortest safe way to a cow or a line of fire."""
-    centres = frames[:, 4::8, 4::8].reshape(-1, 64, 1, 3)  # a tile's centre pixel tells its kind
-    cells = (centres == TILES[:, 4, 4]).all(3).argmax(2)
+    cells = read_grids(frames).reshape(-1, 64)
     boards, here, zombies = np.arange(len(cells)), (cells == HUNTER).argmax(1), cells == ZOMBIE
     adjacent = zombies[boards[:, None], NEIGHBOUR[here]]  # (N, direction): these could bite next, so they go first
     in_line = (RAYS[here] & zombies[:, None]).sum(2) + 8 * adjacent
@@ -569,6 +574,12 @@ class _OneEpisode(gym.Wrapper):
         return frame, reward, terminated, truncated, {}
 
 
+def _evaluation_envs(env_id: str, count: int) -> VectorEnv:
+    if is_hunter(env_id):
+        return make_envs(env_id, count)
+    return _PixelVectorEnv([lambda: _OneEpisode(make_env(env_id))] * count, autoreset_mode=AutoresetMode.SAME_STEP)
+
+
 def evaluation_ids(env_id: str, given: Sequence[str] = ()) -> tuple[str, ...]:
     """The ids given, as stored; without any, the training task and, for Hunter, the paper's test task (Fig. 5)."""
     return tuple(dict.fromkeys(map(canonical_id, given or [env_id, *["Hunter-Z4C4-v0"] * is_hunter(env_id)])))
@@ -579,12 +590,20 @@ def default_episodes(env_id: str) -> int:
 
 
 def evaluate(
-    policy: Policy, env_id: str, episodes: int | None = None, seed: int = EVAL_SEED, gif: str | Path | None = None
+    policy: Policy,
+    env_id: str,
+    episodes: int | None = None,
+    seed: int = EVAL_SEED,
+    gif: str | Path | None = None,
+    view: Callable[[np.ndarray], Info] | None = None,
+    watch: Watcher | None = None,
 ) -> Info:
     """Play fixed episodes to their end: `return_mean`, `return_se`, `episodes` and, for Hunter, `clear_rate`.
 
     Each env plays exactly one episode; taking the first to finish would favour short ones. The policy is shown the
-    frames of the envs still playing. `gif` names a file for the first few episodes.
+    frames of the envs still playing. `watch` is told of each of their steps, so a policy with memory can drop the
+    rows that ended. `gif` names a file for the first few episodes; `view` turns their frames into the arguments of
+    `draw_view`, for a second file beside it.
     """
     episodes, hunter = default_episodes(env_id) if episodes is None else episodes, is_hunter(env_id)
     if episodes < 1:
@@ -594,16 +613,14 @@ def evaluate(
     batch = 500 if hunter else 25
     for first in range(0, episodes, batch):
         count = min(batch, episodes - first)
-        singles = [lambda: _OneEpisode(make_env(env_id))] * count
-        envs = make_envs(env_id, count) if hunter else _PixelVectorEnv(singles, autoreset_mode=AutoresetMode.SAME_STEP)
-        with contextlib.closing(envs):
+        with contextlib.closing(_evaluation_envs(env_id, count)) as envs:
             frames, _ = envs.reset(seed=seed + first)
             playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
             filmed = films[first:]
             for film, frame in zip(filmed, frames, strict=False):
                 film.append(frame.copy())
             for _ in range(EVAL_MAX_STEPS):
-                actions[playing] = policy(frames[playing])
+                actions[playing] = policy(before := frames[playing])
                 frames, rewards, terminated, truncated, info = envs.step(actions)
                 done = terminated | truncated
                 returns[first : first + count] += playing * rewards
@@ -611,17 +628,118 @@ def evaluate(
                     cleared[first : first + count] |= playing & info["final_info"]["cleared"]
                 for i in np.flatnonzero(playing[: len(filmed)]):
                     filmed[i].extend([info["final_obs"][i]] * 3 if done[i] else [frames[i].copy()])
+                if watch:
+                    after = [info["final_obs"][i] if done[i] else frames[i] for i in np.flatnonzero(playing)]
+                    watch(before, np.stack(after), done[playing])
                 playing &= ~done
                 if not playing.any():
                     break
     if gif:
-        save_gif([frame for film in films for frame in film[:500]], gif)
+        save_gif(reel := [frame for film in films for frame in film[:500]], gif)
+        if view:
+            pictures = draw_view(env_id, np.stack(reel), **view(np.stack(reel)))
+            save_gif(pictures, Path(gif).with_stem(f"{Path(gif).stem}-view"), scale=1)
     return {
         "return_mean": float(returns.mean()),
         "return_se": float(returns.std(ddof=1) / episodes**0.5) if episodes > 1 else None,
         "episodes": episodes,
         "clear_rate": float(cleared.mean()) if hunter else None,
     }
+
+
+def count_interactions(policy: Policy, env_id: str, episodes: int, watch: Watcher | None = None) -> Info:
+    """What a policy does to Hunter's objects in the episodes that `evaluate` plays: means per episode."""
+    totals = dict.fromkeys(("steps", "cows_eaten", "zombies_shot", "cells_visited"), 0)
+    visited = np.zeros((0, 8, 8), bool)
+
+    def count(before: np.ndarray, after: np.ndarray, done: np.ndarray) -> None:
+        nonlocal visited
+        was, now = read_grids(before), read_grids(after)
+        visited = (visited if len(visited) else was == HUNTER) | (now == HUNTER)
+        gone = [(was == kind).sum() - (now == kind).sum() for kind in (COW, ZOMBIE)]
+        for name, more in zip(totals, [len(done), *gone, visited[done].sum()], strict=True):
+            totals[name] += int(more)
+        visited = visited[~done]
+        if watch:
+            watch(before, after, done)
+
+    hunter_tasks(env_id)
+    evaluate(policy, env_id, episodes, watch=count)
+    return {name: total / episodes for name, total in totals.items()}
+
+
+def record_random_play(env_id: str, episodes: int, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first `steps` frames of unseen episodes, the action before each, and whether the episode still runs.
+
+    All three are indexed [step, episode]. Nothing comes before the first frame, so its action is 0.
+    """
+    frames = np.zeros((steps, episodes, *FRAME_SHAPE), np.uint8)
+    actions, running = np.zeros((steps, episodes), np.int64), np.ones((steps, episodes), bool)
+    policy = random_policy(count_actions(env_id))
+    with contextlib.closing(_evaluation_envs(env_id, episodes)) as envs:
+        frames[0] = envs.reset(seed=EVAL_SEED)[0]
+        for t in range(1, steps):
+            actions[t] = policy(frames[t - 1])
+            frames[t], _, terminated, truncated, _ = envs.step(actions[t])
+            running[t] = running[t - 1] & ~terminated & ~truncated
+    return frames, actions, running
+
+
+def overlap(guess: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> Info:
+    """Kind -> the intersection over union of Hunter grids (T, N, 8, 8), pooled, with its standard error over the N."""
+    scores: Info = {}
+    for kind, name in enumerate(HUNTER_KINDS[1:], 1):
+        a, b = ((grids == kind) & counts[..., None, None] for grids in (guess, truth))
+        both, either = (a & b).sum((0, 2, 3)), (a | b).sum((0, 2, 3))
+        if either.any():
+            iou = both.sum() / either.sum()
+            scores[name] = {"mean": float(iou), "se": float(np.linalg.norm(both - iou * either) / either.sum())}
+    return scores
+
+
+def draw_view(
+    env_id: str,
+    frames: np.ndarray,
+    attention: np.ndarray,
+    category: np.ndarray | None = None,
+    names: Sequence[str] = (),
+) -> list[np.ndarray]:
+    """Each frame beside what an agent made of it: `category` (T, 64), and `attention` (T, heads, 64, 64) between cells.
+
+    Each head gets a panel with the player's row of attention, or the mean row in a game whose player is unknown.
+    """
+    if is_hunter(env_id):
+        player = (read_grids(frames) == HUNTER).reshape(-1, 64).argmax(1)
+        whose, looks = "hunter's", attention[np.arange(len(frames)), :, player]
+    elif is_crafter(env_id):
+        whose, looks = "player's", attention[:, :, 8 * 3 + 3]  # the camera keeps the player in this cell
+    else:
+        whose, looks = "mean", attention.mean(2)
+    hues = [ImageColor.getrgb(f"hsv({360 * c // (len(names) - 1)},90%,100%)") for c in range(len(names) - 1)]
+    colours = np.array([(0, 0, 0), *hues])
+
+    def enlarged(cells: np.ndarray) -> np.ndarray:  # (64, channels) -> (64, 64, channels)
+        return cells.reshape(8, 8, -1).repeat(8, 0).repeat(8, 1)
+
+    pictures = []
+    for t, frame in enumerate(frames):
+        panels = {"frame": frame}
+        if category is not None:
+            panels["detected categories"] = 0.35 * frame + 0.65 * enlarged(colours[category[t]])
+        for head, weights in enumerate(looks[t], 1):
+            light = enlarged(weights) ** 0.5  # the root keeps an even spread visible
+            panels[f"{whose} attention, head {head}"] = (0.25 + 0.75 * light) * frame + 60 * light
+        legend = names[1:] if category is not None else ()
+        image = Image.new("RGB", (200 * min(3, len(panels)), 212 * -(-len(panels) // 3) + 14 * -(-len(legend) // 6)))
+        pen = ImageDraw.Draw(image)
+        for i, (title, panel) in enumerate(panels.items()):
+            x, y = 200 * (i % 3) + 4, 212 * (i // 3)
+            image.paste(Image.fromarray(panel.clip(0, 255).astype(np.uint8).repeat(3, 0).repeat(3, 1)), (x, y + 16))
+            pen.text((x, y + 2), title, "white")
+        for c, name in enumerate(legend):
+            pen.text((4 + 100 * (c % 6), y + 212 + 14 * (c // 6)), f"{c + 1} {name}", hues[c])
+        pictures.append(np.array(image))
+    return pictures
 
 
 def save_gif(frames: Sequence[np.ndarray], path: str | Path, scale: int = 4) -> None:

@@ -257,9 +257,17 @@ class SelfAttention(nn.Module):
 
     def forward(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Cells (B, 64, F) -> Z-hat, the cells with their places, and Q-hat, what each asks of the others."""
-        z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))  # (B, 64, 32)
-        q, k, v = (f(z_hat).unflatten(2, (self.num_heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        z_hat, q, k, v = self.project(cells)
         return z_hat, self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def project(self, cells: Tensor) -> tuple[Tensor, ...]:
+        z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))  # (B, 64, 32)
+        return z_hat, *(f(z_hat).unflatten(2, (self.num_heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
+
+    def weights(self, cells: Tensor) -> Tensor:
+        """How much each cell attends to each other, (B, heads, 64, 64): what `forward` computes but never stores."""
+        _, q, k, _ = self.project(cells)
+        return (q @ k.mT / q.shape[3] ** 0.5).softmax(3)
 
 
 class OCMR(nn.Module):
@@ -314,10 +322,18 @@ class Agent(nn.Module):
         """Returns the logits (B, actions), the value (B,) and the weighted auxiliary loss."""
         cells = self.encoder(to_images(frames)).flatten(2).mT  # Z, (B, 64, 32)
         auxiliary = self.args.cat_coef * self.category_loss(cells, category) if self.args.ocap else cells.new_zeros(())
-        if self.args.category_input:
-            cells = torch.cat([cells, F.one_hot(category, len(self.names))], 2)
-        summary = self.ocmr(cells, self.expert_of[category])
+        summary = self.ocmr(self.with_category(cells, category), self.expert_of[category])
         return self.actor(summary), self.critic(summary)[:, 0], auxiliary
+
+    def with_category(self, cells: Tensor, category: Tensor) -> Tensor:
+        return torch.cat([cells, F.one_hot(category, len(self.names))], 2) if self.args.category_input else cells
+
+    def view(self, frames: np.ndarray) -> dict[str, Any]:
+        """What --capture-video shows beside the frames."""
+        pixels, category = self.perceive(torch.from_numpy(frames).to(self.expert_of.device))
+        cells = self.with_category(self.encoder(to_images(pixels)).flatten(2).mT, category)
+        attention = self.ocmr.attention.weights(cells)
+        return {"attention": attention.cpu().numpy(), "category": category.cpu().numpy(), "names": self.names}
 
     def category_loss(self, cells: Tensor, category: Tensor) -> Tensor:
         """L_cat of Eq. 3: summed over the cells of a frame, averaged over frames."""
@@ -475,7 +491,7 @@ def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None =
         gif = videos / f"{hunter_env.file_name(env_id)}.gif" if videos and args.capture_video else None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif)
+            scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif, view=getattr(agent, "view", None))
     if final:
         print(hunter_env.beside_references(scores))
     return scores
@@ -651,7 +667,7 @@ def read_flags(argv: list[str] | None, defaults: Args) -> Args:
             text = re.sub(r"\x1b\[[\d;]*m|│|╭.*", "", complaint.getvalue()).split("─")[0]  # the box's first part
             raise SystemExit(stop.code and f"{' '.join(text.split())} (see --help)") from None
     for name, value in asdict(args).items():
-        high = 1 if name in ("gamma", "gae_lambda") or name.endswith("_prob") else 2**31 - 1
+        high = 1 if name in ("gamma", "gae_lambda") or name.endswith(("_prob", "_share")) else 2**31 - 1
         may_be_zero = high == 1 or name.endswith(("seed", "_coef", "background_components"))
         if type(value) in (int, float) and not (0 < value <= high or (value == 0 and may_be_zero)):
             raise SystemExit(f"{flag(name)} {value} must be {'at least' if may_be_zero else 'above'} 0, up to {high}")

@@ -163,9 +163,17 @@ class SelfAttention(nn.Module):
 
     def forward(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Cells (B, 64, F) -> Z-hat, the cells with their places, and Q-hat, what each asks of the others."""
-        z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))  # (B, 64, 32)
-        q, k, v = (f(z_hat).unflatten(2, (self.num_heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        z_hat, q, k, v = self.project(cells)
         return z_hat, self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def project(self, cells: Tensor) -> tuple[Tensor, ...]:
+        z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))  # (B, 64, 32)
+        return z_hat, *(f(z_hat).unflatten(2, (self.num_heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
+
+    def weights(self, cells: Tensor) -> Tensor:
+        """How much each cell attends to each other, (B, heads, 64, 64): what `forward` computes but never stores."""
+        _, q, k, _ = self.project(cells)
+        return (q @ k.mT / q.shape[3] ** 0.5).softmax(3)
 
 
 class RelationalBlock(nn.Module):
@@ -200,6 +208,11 @@ class Agent(nn.Module):
         cells = self.encoder(to_images(frames)).flatten(2).mT  # Z, (B, 64, 32)
         summary = self.block(cells)
         return self.actor(summary), self.critic(summary)[:, 0], cells.new_zeros(())
+
+    def view(self, frames: np.ndarray) -> dict[str, Any]:
+        """What --capture-video shows beside the frames."""
+        cells = self.encoder(to_images(torch.from_numpy(frames).to(self.actor.weight.device))).flatten(2).mT
+        return {"attention": self.block.attention.weights(cells).cpu().numpy()}
 
 
 # ------------------------------------------------------------------------------------------------------------------ PPO
@@ -336,7 +349,7 @@ def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None =
         gif = videos / f"{hunter_env.file_name(env_id)}.gif" if videos and args.capture_video else None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif)
+            scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif, view=getattr(agent, "view", None))
     if final:
         print(hunter_env.beside_references(scores))
     return scores
@@ -512,7 +525,7 @@ def read_flags(argv: list[str] | None, defaults: Args) -> Args:
             text = re.sub(r"\x1b\[[\d;]*m|│|╭.*", "", complaint.getvalue()).split("─")[0]  # the box's first part
             raise SystemExit(stop.code and f"{' '.join(text.split())} (see --help)") from None
     for name, value in asdict(args).items():
-        high = 1 if name in ("gamma", "gae_lambda") or name.endswith("_prob") else 2**31 - 1
+        high = 1 if name in ("gamma", "gae_lambda") or name.endswith(("_prob", "_share")) else 2**31 - 1
         may_be_zero = high == 1 or name.endswith(("seed", "_coef", "background_components"))
         if type(value) in (int, float) and not (0 < value <= high or (value == 0 and may_be_zero)):
             raise SystemExit(f"{flag(name)} {value} must be {'at least' if may_be_zero else 'above'} 0, up to {high}")

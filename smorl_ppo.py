@@ -376,7 +376,7 @@ def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None =
         gif = videos / f"{hunter_env.file_name(env_id)}.gif" if videos and args.capture_video else None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif)
+            scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif, view=getattr(agent, "view", None))
     if final:
         print(hunter_env.beside_references(scores))
     return scores
@@ -552,7 +552,7 @@ def read_flags(argv: list[str] | None, defaults: Args) -> Args:
             text = re.sub(r"\x1b\[[\d;]*m|│|╭.*", "", complaint.getvalue()).split("─")[0]  # the box's first part
             raise SystemExit(stop.code and f"{' '.join(text.split())} (see --help)") from None
     for name, value in asdict(args).items():
-        high = 1 if name in ("gamma", "gae_lambda") or name.endswith("_prob") else 2**31 - 1
+        high = 1 if name in ("gamma", "gae_lambda") or name.endswith(("_prob", "_share")) else 2**31 - 1
         may_be_zero = high == 1 or name.endswith(("seed", "_coef", "background_components"))
         if type(value) in (int, float) and not (0 < value <= high or (value == 0 and may_be_zero)):
             raise SystemExit(f"{flag(name)} {value} must be {'at least' if may_be_zero else 'above'} 0, up to {high}")

@@ -164,3 +164,9 @@ def test_the_paper_preset_is_table_3_on_the_impala_encoder():
 def test_every_agent_runs_with_the_paper_preset_and_says_that_it_is_slow(script, capsys):
     assert tiny(script, "--preset paper")["steps"] == 64
     assert "--preset quick" in capsys.readouterr().out
+
+
+def test_the_attention_that_videos_show_is_the_attention_that_is_used():
+    attention, cells = ocarl_ppo.SelfAttention(32, 4), torch.randn(2, 64, 32)
+    mixed = attention.weights(cells) @ attention.project(cells)[3]
+    assert torch.allclose(attention.out(mixed.transpose(1, 2).flatten(2)), attention(cells)[1], atol=1e-4)

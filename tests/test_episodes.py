@@ -61,3 +61,42 @@ def test_a_long_run_keeps_a_short_curve_that_counts_every_episode():
     for _ in range(36_000):
         games.step(np.zeros(1, int))
     assert games.bins[:, 0].sum() == 12_000 and len(games.summary()["curve"]) == 50
+
+
+def test_a_watcher_sees_each_step_of_each_episode_once():
+    shown, watched = [], []
+
+    def policy(frames):
+        shown.append(frames)
+        return scripted_policy(frames)
+
+    assert evaluate(policy, "Hunter-Z1C1", 8, watch=lambda *step: watched.append(step))["clear_rate"] == 1
+    for t, (before, after, done) in enumerate(watched):
+        assert np.array_equal(before, shown[t]) and np.array_equal(after[~done], [*shown, after[:0]][t + 1])
+        assert not np.isin(hunter_env.read_grids(after[done]), [hunter_env.ZOMBIE, hunter_env.COW]).any()
+    assert sum(done.sum() for _, _, done in watched) == 8
+
+
+def test_interactions_are_counted():
+    counts = hunter_env.count_interactions(scripted_policy, "Hunter-Z1C2", 20)
+    assert (counts["cows_eaten"], counts["zombies_shot"]) == (2, 1) and 3 <= counts["cells_visited"] <= counts["steps"]
+    counts = hunter_env.count_interactions(hunter_env.blind_policy(), "Hunter-Z0C2", 3)
+    assert counts == {"steps": 64, "cows_eaten": 0, "zombies_shot": 0, "cells_visited": 1}
+
+
+def test_overlap_is_pooled_over_the_frames_that_count():
+    guess, truth = np.zeros((2, 2, 2, 8, 8), int)
+    truth[:, :, 0, :2], guess[0, 0, 0, :2], guess[0, 1, 0, 1:4] = [hunter_env.COW] * 3
+    scores = hunter_env.overlap(guess, truth, np.array([[True, True], [False, False]]))
+    assert list(scores) == ["cow"] and scores["cow"]["mean"] == (2 + 1) / (2 + 4)
+
+
+def test_the_view_lights_the_cell_to_which_the_hunter_attends():
+    frames, info = hunter_env.make_envs("Hunter-Z1C1", 1).reset(seed=0)
+    attention, category = np.zeros((1, 1, 64, 64)), np.zeros((1, 64), int)
+    attention[0, 0, :, 0] = 1
+    attention[0, 0, (info["grid"] == hunter_env.HUNTER).argmax()] = np.eye(64)[category.size - 3]
+    category[0, 10] = 1
+    (picture,) = hunter_env.draw_view("Hunter-Z1C1", frames, attention, category, ["background", "thing"])
+    _, red, lit = (picture[16:208, x : x + 192, 0].reshape(8, 24, 8, 24).mean((1, 3)) for x in (4, 204, 404))
+    assert (red.argmax(), lit.argmax()) == (10, 61)

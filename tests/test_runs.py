@@ -72,7 +72,8 @@ def test_what_a_finished_run_holds(script, capsys):
     assert set(outcome["eval"][tasks[1]]) == {"return_mean", "return_se", "episodes", "clear_rate"}
     assert [step for step, _ in outcome["eval_curves"][tasks[1]]] == [64, 128]
     assert {"charts/episodic_return", "charts/SPS", "losses/value_loss", f"eval/{tasks[1]}"} <= set(curves())
-    assert sorted(path.stem for path in Path("run/videos").iterdir()) == tasks
+    views = [f"{task}-view" for task in tasks if script.SCRIPT in ("ocarl_ppo", "rrl_ppo")]
+    assert {path.stem for path in Path("run/videos").iterdir()} == {*tasks, *views}
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("steps/s", "left", "random", "scripted")) and "\r" not in printed
 
