@@ -1,0 +1,137 @@
+"""ocarl_report.py, on made-up results whose tables can be worked out by hand."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import ocarl_report
+from helpers import refusal
+
+Z1C1, Z4C4 = "Hunter-Z1C1-v0", "Hunter-Z4C4-v0"
+
+
+@pytest.fixture(autouse=True)
+def round_references(monkeypatch):
+    monkeypatch.setattr(ocarl_report, "references", lambda task: {"random": 1, "blind": 2, "scripted": 11})
+
+
+def write(score, seed=1, script="ocarl_ppo", task=Z1C1, steps=100, scores=None, **settings):
+    args = {"env_id": task, "seed": seed, "preset": "quick", "learning_rate": 0.1, "disable_module": None} | settings
+    scores = scores or {Z4C4: 2 * score, task: score}
+    outcome = {"format": 1, "kind": "result", "script": script, "args": args, "steps": steps}
+    outcome |= {"eval": {name: {"return_mean": x} for name, x in scores.items()}, "curve": [[50, 0], [100, score]]}
+    outcome["eval_curves"] = {name: [[100, x]] for name, x in scores.items()}
+    folder = Path("runs", f"run {len(list(Path().glob('runs/*')))}")
+    folder.mkdir(parents=True)
+    (folder / "result.json").write_text(json.dumps(outcome))
+    return folder / "result.json"
+
+
+def report():
+    ocarl_report.main(["runs", "--out", "out"])
+    return Path("out/report.md").read_text()
+
+
+def test_means_intervals_and_single_seeds():
+    for seed, score in ((3, 6), (1, 4), (2, 5)):
+        write(score, seed, device=f"cuda:{seed}", run_dir=f"{seed}")
+    text = report()  # t(0.975, 2) = 4.303, and the standard error is 1 / sqrt(3)
+    assert "| OCARL | 5.00 ± 2.48 (4.00, 5.00, 6.00) |" in text and "| *blind* | 2.00 |" in text
+    assert "| OCARL | 10.00 ± 4.97 (8.00, 10.00, 12.00) |" in text.split("Fig. 5")[-1]
+    assert "| OCARL | 2.50 ± 1.24 (2.00, 2.50, 3.00) |" in text.split("training curve")[1]
+
+
+def test_the_interquartile_mean_is_of_normalised_returns_and_needs_every_task():
+    for task, scores in ((Z1C1, (1, 4, 5, 11)), (Z4C4, (2, 6, 9, 10))):
+        for seed, score in enumerate(scores):
+            write(score, seed, task=task)
+    write(3, script="rrl_ppo")
+    table = report().split("interquartile")[1].split("###")[0]
+    low, high = map(float, re.search(r"\| OCARL \| 0.50 \| (\S+) to (\S+) \| 8 \|", table).groups())  # 4, 5, 6 and 9
+    assert 0 < low < 0.5 < high < 1 and "RRL" not in table
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_bootstrap_keeps_each_tasks_share(seed):
+    scores = np.random.default_rng(seed).random(4)
+    mean, low, high = ocarl_report.interquartile_mean([[x] * 3 for x in scores])
+    assert mean == low == high == pytest.approx(np.sort(scores)[1:3].mean())
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"learning_rate": 0.2},
+        {"a_later_flag": 1},
+        {"detector": "mine.pt"},
+        {"steps": 200},
+        {"preset": "paper"},
+        {"ocap": False},
+        {"drop_prob": 0.5},
+        {"script": "rrl_ppo"},
+    ],
+    ids=str,
+)
+def test_runs_whose_settings_differ_are_never_averaged(other):
+    write(3, 1)
+    write(7, 2, **other)
+    tables = [line for line in report().splitlines() if line.startswith("|")]
+    assert not any("±" in line for line in tables)
+    assert all(any(f"| {x:.2f} |" in line for line in tables) for x in (3, 7))
+
+
+def test_a_label_names_the_setting_that_differs_and_a_seed_counts_once():
+    write(3)
+    write(4, learning_rate=0.2)
+    copy = write(3)
+    text = report()
+    assert "| OCARL (learning_rate=0.1) | 3.00 |" in text and "| OCARL (learning_rate=0.2) | 4.00 |" in text
+    assert f"`{copy}` repeats" in text
+
+
+def test_the_ablations_get_their_tables_and_every_figure_exists():
+    for seed in (1, 2):
+        write(6, seed), write(1, seed, "rrl_ppo"), write(5, seed, ocmr=False), write(4, seed, drop_prob=0.25)
+        for module, score in ((None, 8), ("zombie", 3)):
+            write(0, seed, task=Z4C4, scores={"Hunter-Z4C0-v0": score}, eval_only=True, disable_module=module)
+    text = report()
+    parts = {part.split("\n")[0]: part for part in text.split("### ")}
+    assert "without" not in parts["Learning (Fig. 3)"] and "Z4C4" not in parts["Learning (Fig. 3)"]
+    assert "| OCARL, p = 0.25 | 4.00 ± 0.00" in parts["Dropped objects (Fig. 6)"]
+    assert "| OCARL without OCMR | 10.00 ± 0.00" in parts["Ablations (Fig. 7)"]
+    assert "| Z4C0 | 8.00 ± 0.00 (8.00, 8.00) | 3.00 ± 0.00 (3.00, 3.00) |" in parts["Disabled modules (Table 2)"]
+    figures = re.findall(r"\]\((.+\.png)\)", text)
+    assert len(set(figures)) == 4 and all(Image.open(Path("out", name)).width > 500 for name in figures)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"curve"', '"cur', "damaged"),
+        ('"return_mean": 9', '"return_mean": NaN', "NaN"),
+        ('"return_mean": 9', '"return_mean": "9"', "damaged"),
+        ("[50, 0]", "[50]", "damaged"),
+        ('"steps": 100, ', "", "damaged"),
+        ('"format": 1', '"format": 2', "format 2"),
+        ('"env_id": "Hunter-Z1C1-v0"', '"env_id": "Hunter-Z"', "not a Hunter id"),
+    ],
+)
+def test_damaged_and_unfinished_runs_are_named_and_the_rest_reported(old, new, cause, capsys):
+    write(3)
+    path = write(9, seed=2)
+    path.write_text(path.read_text().replace(old, new))
+    write(9, seed=3).rename("runs/run 2/checkpoint.pt")
+    text = report()
+    for shown in (text.replace("`", ""), capsys.readouterr().out):
+        assert re.search(f"run 1/result.json cannot be used: .*{cause}", shown) and "run 2 is unfinished" in shown
+    assert "| OCARL | 3.00 |" in text
+
+
+def test_nothing_to_report_is_an_error():
+    assert "nowhere is not a folder" in refusal(ocarl_report, "nowhere")
+    assert "no finished run" in refusal(ocarl_report, ".")
+    assert list(Path().iterdir()) == []
