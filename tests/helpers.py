@@ -24,6 +24,10 @@ every_ppo_script = pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda scr
 # Two rollouts of 32 steps. A flag given later overrides one given here.
 TINY = "--preset quick --device cpu --num-envs 2 --num-steps 16 --num-minibatches 2 --total-timesteps 64"
 TINY += " --eval-episodes 2 --run-dir run"
+# 16 steps of warm-up, 16 more of pre-training and 32 of fine-tuning, with an update every 8.
+TINY_FOCUS = "--preset quick --device cpu --num-envs 2 --total-timesteps 64 --pretrain-share 0.5 --warmup-share 0.25"
+TINY_FOCUS += " --learning-starts 8 --train-frequency 8 --batch-size 2 --batch-length 3 --horizon 2"
+TINY_FOCUS += " --eval-episodes 2 --run-dir run"
 
 
 def tiny(script, flags=""):

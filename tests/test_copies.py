@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
+import focus_dreamer
 import space_pretrain
-from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, result
+from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, TINY_FOCUS, result
 
-SCRIPTS = [*PPO_SCRIPTS, space_pretrain]
+SCRIPTS = [*PPO_SCRIPTS, focus_dreamer, space_pretrain]
 every_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.SCRIPT)
 
 
@@ -32,6 +33,7 @@ def definitions(script):
 @pytest.mark.parametrize(("a", "b"), list(itertools.combinations(SCRIPTS, 2)), ids=lambda script: script.SCRIPT)
 def test_same_name_same_text(a, b):
     own = {"Args", "train", "parse_args"} if b is space_pretrain else {"Args", "PRESETS", "Agent"}
+    own |= {"train", "parse_args", "evaluate"} if b is focus_dreamer else set()
     ours, theirs = definitions(a), definitions(b)
     shared = sorted(ours.keys() & theirs.keys() - own)
     assert {"Run", "store", "main"} <= set(shared)
@@ -65,5 +67,6 @@ def test_a_script_runs_with_only_hunter_env_and_the_weights_beside_it(script):
     shutil.copy(ROOT / "hunter_env.py", ".")
     shutil.copytree(SHIPPED, "ocarl_weights")
     flags = "--num-frames 500 --train-steps 150 --run-dir run" if script is space_pretrain else TINY
+    flags = TINY_FOCUS if script is focus_dreamer else flags
     subprocess.run([sys.executable, "-E", f"{script.SCRIPT}.py", *flags.split()], check=True)
     assert result()["script"] == script.SCRIPT

@@ -14,7 +14,11 @@ def test_the_installed_commands_train_with_the_shipped_detector():
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([*pip, "--target", "site", "./source"], check=True)
     shutil.rmtree("source")
-    commands = {script.SCRIPT.replace("_", "-") for script in PPO_SCRIPTS} | {"space-pretrain"}
+    commands = {script.SCRIPT.replace("_", "-") for script in PPO_SCRIPTS} | {
+        "space-pretrain",
+        "focus-dreamer",
+        "ocarl-report",
+    }
     assert {path.name for path in Path("site/bin").iterdir()} == commands
     assert {x.name for x in Path("site/ocarl_weights").glob("*.pt")} == {x.name for x in SHIPPED.glob("*.pt")}
     subprocess.run(["site/bin/ocarl-ppo", *TINY.split()], check=True, env=os.environ | {"PYTHONPATH": "site"})
