@@ -3,17 +3,21 @@
 import importlib
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
 from helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = sorted(
     {
         match
         for path in [*PAGES, *ROOT.glob("*.py")]
-        for match in re.findall(r"python (\w+_(?:ppo|pretrain))\.py([^`#&|;\n]*)", path.read_text().replace("\\\n", ""))
+        for match in re.findall(
+            r"python (\w+_(?:ppo|pretrain|dreamer))\.py([^`#&|;\n]*)", path.read_text().replace("\\\n", "")
+        )
     }
 )
 
@@ -21,7 +25,8 @@ COMMANDS = sorted(
 @pytest.mark.parametrize(("name", "flags"), COMMANDS)
 def test_every_command_parses(name, flags):
     script, words = importlib.import_module(name), shlex.split(flags)
-    args = script.read_flags(words, script.Args()) if "--eval-only" in words else script.parse_args(words)
+    needs_a_file = {"--eval-only", "--pretrained"} & set(words)
+    args = script.read_flags(words, script.Args()) if needs_a_file else script.parse_args(words)
     for env_id in filter(None, [args.env_id, *getattr(args, "eval_env_ids", ())]):
         assert script.hunter_env.count_actions(env_id) > 1
 
@@ -29,9 +34,18 @@ def test_every_command_parses(name, flags):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_flags_and_python_examples(page):
     text, source = page.read_text(), "".join(path.read_text() for path in ROOT.glob("*.py"))
+    options = (ROOT / "benchmark.sh").read_text().split("TEXT")[1].replace("dry-run", "dry_run")
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
     flags = {flag.replace("-", "_") for flag in re.findall(r"`--(?:no-)?([a-z-]+)", text)} - {"help", "compile"}
-    assert [flag for flag in flags if f"    {flag}: " not in source] == []
+    assert [flag for flag in flags if f"    {flag}: " not in source and f"  --{flag} " not in options] == []
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, {})
+
+
+@pytest.mark.parametrize(
+    "words", sorted({x for page in PAGES for x in re.findall(r"bash benchmark\.sh([^`#\n]*)", page.read_text())})
+)
+def test_every_benchmark_command_is_accepted(words, monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
+    subprocess.run(["bash", ROOT / "benchmark.sh", "--dry-run", *shlex.split(words)], check=True)

@@ -1,0 +1,374 @@
+#!/usr/bin/env bash
+# Runs a suite of experiments, here or on Slurm, and then the report. Written for bash 3.2, which macOS ships:
+# no associative arrays, no `wait -n`, and no `set -u`, under which an empty array is an error there.
+# shellcheck disable=SC2317,SC2329  # several functions are called through eval or trap
+set -eo pipefail
+
+usage() {
+  cat <<'TEXT'
+bash benchmark.sh [SUITE] [OPTIONS] [-- FLAGS FOR EVERY SCRIPT]
+
+Suites:
+  quick       (default) 4 methods x the paper's 4 Hunter tasks x 3 seeds, quick preset
+  ablations   Fig. 6, Fig. 7 and Table 2, quick preset; shares the full method's runs with `quick`
+  paper       both of those with the paper's preset and 12 seeds
+  crafter     OCARL, RRL, SMORL and random play: 307,200 steps, 2 seeds (with --preset paper: 25M, 12)
+  focus       FOCUS, its baselines, and OCARL at equal steps; 2 seeds
+  smoke       every script and the report, for a moment each
+
+Options (lists are separated by commas or spaces):
+  --methods LIST   ocarl, rrl, smorl, cnn, no-ocap, no-ocmr, drop (Fig. 6), modules (Table 2); for crafter also
+                   random; for focus: focus, detector (its masks from SPACE), random, dreamer, ocarl
+  --tasks LIST     such as Z1C1,Z4C0-Z0C4, or whole env ids
+  --seeds LIST     such as 1,2,3 or 1-12
+  --steps N        steps of training, such as 1e6
+  --preset NAME    quick or paper, in place of the suite's
+  --jobs N         runs at a time; by default one a core, and at most four a GPU
+  --out DIR        where each suite gets its folder; by default runs/benchmark
+  --dry-run        list the commands and run nothing
+  --slurm          submit a job array, and the report as a dependent job
+  --sbatch OPTION  pass one option to sbatch for the array, such as --sbatch --gres=gpu:1; may be repeated
+
+The same command again skips finished runs and resumes the others. $PYTHON chooses the interpreter.
+TEXT
+}
+
+die() {
+  echo "benchmark.sh: $*" >&2
+  exit 2
+}
+
+quoted() { # words -> one line that the shell reads back as those words
+  local line
+  line=$(printf '%q ' "$@")
+  printf '%s' "${line% }"
+}
+
+# ------------------------------------------------------------------------------------------------------- Running a job
+
+# step FOLDER COMMAND...: unless FOLDER has its result, run the command for it. A job is a chain of steps.
+step() {
+  local folder=$1
+  shift
+  [ ! -f "$folder/result.json" ] || return 0
+  if [ -n "$dry_run" ]; then
+    quoted "$@" && echo
+    return
+  fi
+  mkdir -p "$folder"
+  OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$@" >>"$folder/log.txt" 2>&1 </dev/null || return
+  # --eval-only answers inside the folder of the run that it was asked about.
+  [ -f "$folder/result.json" ] || mv "$(sed -n 's/^Wrote //p' "$folder/log.txt" | tail -n 1)" "$folder/result.json"
+}
+
+run_job() {
+  trap 'exit 143' TERM # takes effect once the script, which gets the signal too, has saved and gone
+  eval "$1"
+}
+
+# conclude REPORT_COMMAND JOB...: write the report, then name each job's first step that has no result.
+conclude() {
+  local status=0 job
+  eval "$1" || status=1
+  shift
+  step() {
+    [ ! -f "$1/result.json" ] || return 0
+    echo "FAILED: $(basename "$1"); see $1/log.txt" >&2
+    [ ! -f "$1/log.txt" ] || tail -n 1 "$1/log.txt" | sed 's/^/  /' >&2
+    return 1
+  }
+  for job in "$@"; do eval "$job" || status=1; done
+  exit "$status"
+}
+
+# ---------------------------------------------------------------------------------------------------- Reading the options
+
+here=$(cd "$(dirname "$0")" && pwd)
+python=${PYTHON:-$(command -v python || command -v python3 || echo python)}
+suite='' methods='' tasks='' seeds='' steps='' preset='' slots='' out=runs/benchmark dry_run='' slurm=''
+sbatch_options=() extra=()
+while [ $# -gt 0 ]; do
+  case $1 in
+    --[a-z]*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
+  esac
+  case $1 in
+    --methods | --tasks | --seeds | --steps | --preset | --jobs | --out | --sbatch)
+      [ -n "${2//[ ,]/}" ] || die "$1 needs a value"
+      case $1:$2 in --sbatch:*) ;; *:--*) die "$1 needs a value" ;; esac
+      case $1 in
+        --methods) methods=${2//,/ } ;;
+        --tasks) tasks=${2//,/ } ;;
+        --seeds) seeds=${2//,/ } ;;
+        --steps) steps=${2//_/} ;;
+        --preset) preset=$2 ;;
+        --jobs) slots=$2 ;;
+        --out) out=${2%/} ;;
+        --sbatch) sbatch_options+=("$2") ;;
+      esac
+      shift
+      ;;
+    --dry-run) dry_run=1 ;;
+    --slurm) slurm=1 ;;
+    --slurm-job | --slurm-report) # what Slurm runs: the list's first line is the report, and the others are the jobs
+      lines=()
+      while IFS= read -r line; do lines+=("$line"); done <"$2"
+      [ "$1" = --slurm-job ] || conclude "${lines[@]}"
+      run_job "${lines[$SLURM_ARRAY_TASK_ID]}"
+      exit
+      ;;
+    -h | --help) usage && exit ;;
+    --) extra=("${@:2}") && break ;;
+    -*) die "unknown option $1 (see --help; flags for the scripts go after --)" ;;
+    *) [ -z "$suite" ] || die "one suite at a time, not $suite and $1 (quote a list, or use commas)" && suite=$1 ;;
+  esac
+  shift
+done
+
+comparison="ocarl rrl smorl cnn" ablations="no-ocap no-ocmr drop modules"
+known="$comparison $ablations" default_tasks="Z1C0-Z0C1 Z1C1 Z4C0-Z0C4 Z4C4" default_seeds=1-3 default_steps=''
+case ${suite:=quick} in
+  quick) default_methods=$comparison ;;
+  ablations) default_methods="ocarl $ablations" ;;
+  paper) default_methods=$known preset=${preset:-paper} default_seeds=1-12 ;;
+  crafter)
+    default_methods="ocarl rrl smorl random" known="$comparison random" default_tasks=Crafter-v0
+    default_seeds=1-2 default_steps=307200
+    [ "$preset" != paper ] || default_seeds=1-12 default_steps=25000000
+    ;;
+  focus)
+    default_methods="focus detector random dreamer ocarl" known=$default_methods default_tasks=Z4C4
+    default_seeds=1-2 default_steps=64000
+    [ "$preset" != paper ] || default_steps=1050000
+    ;;
+  smoke) default_methods="$known space focus" known=$default_methods default_tasks="Z1C1 Z4C4" default_seeds=1 default_steps=4096 ;;
+  *) die "unknown suite $suite: choose quick, ablations, paper, crafter, focus or smoke" ;;
+esac
+
+set -f # lists are split into words below, and must not match file names
+case ${preset:=quick} in quick | paper) ;; *) die "--preset $preset is neither quick nor paper" ;; esac
+for method in ${methods:=$default_methods}; do
+  case " $known " in *" $method "*) ;; *) die "the $suite suite has no method $method: choose from $known" ;; esac
+done
+[[ ${slots:-1} =~ ^[1-9][0-9]{0,3}$ ]] || die "--jobs $slots is not a whole number from 1 to 9999"
+[ ${#sbatch_options[@]} = 0 ] || [ -n "$slurm" ] || die "--sbatch needs --slurm"
+if [ -n "$steps" ]; then
+  [[ $steps =~ ^[1-9][0-9]*(\.[0-9]+)?([eE][0-9])?$ ]] || die "--steps $steps is not a number such as 300000 or 1e6"
+  steps=$(LC_ALL=C awk "BEGIN { printf \"%.0f\", $steps }")
+fi
+all_seeds=''
+for range in ${seeds:-$default_seeds}; do
+  if ! [[ $range =~ ^[0-9]{1,9}(-[0-9]{1,9})?$ ]]; then die "--seeds $range is not a number or a range such as 1-12"; fi
+  first=$((10#${range%-*})) last=$((10#${range#*-}))
+  ((first <= last && last - first < 1000)) || die "--seeds $range must rise, by less than 1,000"
+  for ((seed = first; seed <= last; seed++)); do all_seeds="$all_seeds $seed"; done
+done
+# The games themselves check and spell their ids. This also shows at once whether the packages are installed.
+# shellcheck disable=SC2086
+all_tasks=$("$python" -c 'import re, sys
+sys.path.insert(0, sys.argv[1])
+try:
+    import hunter_env
+    for task in sys.argv[2:]:
+        task = hunter_env.canonical_id(re.sub(r"^(?=Z\d)", "Hunter-", task))
+        hunter_env.count_actions(task)
+        print(task)
+except ImportError as error:
+    sys.exit(f"{sys.executable}: {error}. Install requirements.txt, or set PYTHON")
+except ValueError as error:
+    sys.exit(str(error))' "$here" ${tasks:-$default_tasks}) || exit 2
+
+# ------------------------------------------------------------------------------------------------------ Making the list
+
+# Runs with other settings get other folders, so that they never collide with the suite's own.
+suffix=''
+[ "$preset" = quick ] || [ "$suite" = paper ] || suffix="__$preset"
+[ "${steps:-$default_steps}" = "$default_steps" ] || suffix="${suffix}__$steps-steps"
+[ ${#extra[@]} = 0 ] || suffix="${suffix}__$(quoted "${extra[@]}" | cksum | cut -d ' ' -f 1)"
+steps=${steps:-$default_steps}
+
+gpus=()
+if [ -z "$slurm" ]; then
+  visible=${CUDA_VISIBLE_DEVICES-$(nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null | grep -E '^[0-9]+$' || true)}
+  for gpu in ${visible//,/ }; do [ "$gpu" = -1 ] || gpus+=("$gpu"); done
+fi
+
+jobs=() names=() listed=$'\n' finished=0 seconds=0 longest=0 have_random=''
+
+# training SCRIPT VARIANT FLAGS...: sets `folder`, `chain` and `cost` for the current task and seed.
+training() {
+  local script=$1 variant=$2 home=$suite speed flags
+  shift 2
+  [ "$suite" != ablations ] || [ -n "$variant" ] || home=quick
+  folder="$out/$home/${task//[^A-Za-z0-9_.-]/_}__${script}__$seed${variant:+__$variant}$suffix"
+  flags=(--env-id "$task" --preset "$preset" --seed "$seed" ${steps:+--total-timesteps "$steps"} "$@")
+  [ "$suite" != smoke ] || flags+=(--eval-episodes 10 --eval-every 2048)
+  [ -n "$slurm" ] || [ ${#gpus[@]} -gt 0 ] || flags+=(--device cpu)
+  chain="step $(quoted "$folder" "$python" "$here/$script.py" "${flags[@]}" --run-dir "$folder" "${extra[@]}")"
+  case $preset:$script:$task in # steps a second on one core of an AMD EPYC, roughly
+    quick:focus*) speed=120 ;;
+    paper:focus*) speed=1 ;;
+    quick:*:Crafter* | paper:smorl*:Crafter*) speed=400 ;;
+    quick:smorl* | quick:cnn*) speed=2200 ;;
+    quick:* | paper:smorl*) speed=1200 ;;
+    *) speed=105 ;;
+  esac
+  if [ "$preset" = quick ]; then cost=${steps:-614400}; else cost=${steps:-5000000}; fi
+  cost=$((10 + cost / speed))
+  [ ! -f "$folder/result.json" ] || cost=0
+}
+
+# Table 2: the run just described, evaluated whole and without each creature's module.
+ask_about_modules() {
+  local run=$folder module
+  for module in '' zombie cow; do
+    folder="$out/$suite/${run##*/}__disable-${module:-none}"
+    chain="$chain && step $(quoted "$folder" "$python" "$here/ocarl_ppo.py" --eval-only --run-dir "$run" \
+      ${module:+--disable-module "$module"} --eval-env-ids Hunter-Z4C0-v0 Hunter-Z0C4-v0)"
+    [ -f "$folder/result.json" ] || cost=$((cost + 15))
+  done
+}
+
+add() { # the job in `chain`, unless it is finished or listed already
+  case $listed in *$'\n'"$folder"$'\n'*) return ;; esac
+  listed="$listed$folder"$'\n'
+  if [ "$cost" = 0 ]; then
+    finished=$((finished + 1))
+  else
+    jobs+=("$chain") names+=("$(basename "${folder%__disable-cow}")")
+    seconds=$((seconds + cost)) longest=$((cost > longest ? cost : longest))
+  fi
+}
+
+wanted() { case " $methods " in *" $1 "*) return 0 ;; *) return 1 ;; esac }
+
+for seed in $all_seeds; do # seed by seed, so that an early stop leaves a whole comparison
+  for method in $methods; do
+    for task in $all_tasks; do
+      # Unless --tasks says otherwise, an ablation runs on the tasks on which the paper ran it.
+      case $method:${tasks:+chosen}:$task in
+        no-*::Hunter-Z4C4-v0) ;;
+        no-*) training ocarl_ppo "$method" "--$method" && add ;;
+        drop:chosen:* | drop::Hunter-Z1C1-v0)
+          for p in 0.25 0.5 0.75 1; do training ocarl_ppo "drop-$p" --drop-prob "$p" && add; done
+          ;;
+        modules:chosen:* | modules::Hunter-Z4C4-v0 | ocarl:*)
+          training ocarl_ppo ''
+          if wanted modules && [[ -n $tasks || $task = Hunter-Z4C4-v0 ]]; then ask_about_modules; fi
+          add
+          ;;
+        rrl:* | smorl:* | cnn:*) training "${method}_ppo" '' && add ;;
+        focus:*) training focus_dreamer '' && add ;;
+        detector:*) training focus_dreamer detector --detector shipped && add ;;
+        random:* | dreamer:*)
+          if [ "$suite" = focus ]; then
+            training focus_dreamer "$method" --method "$method" && add
+          elif [ -z "$have_random" ]; then # one seed of it is plenty
+            training crafter_random '' && have_random=1
+            chain="step $(quoted "$folder" "$python" "$here/results/scripts/crafter_random.py" --seed "$seed" \
+              --total-timesteps "$steps" --run-dir "$folder")" && add
+          fi
+          ;;
+        space:*:Hunter-Z4C4-v0)
+          training space_pretrain ''
+          chain="step $(quoted "$folder" "$python" "$here/space_pretrain.py" --seed "$seed" --num-frames 2000 \
+            --train-steps 400 --run-dir "$folder")" && add
+          ;;
+      esac
+    done
+  done
+done
+
+sources=("$out/$suite")
+[ "$suite" != ablations ] || sources+=("$out/quick")
+report=$(quoted "$python" "$here/ocarl_report.py" "${sources[@]}" --out "$out/$suite/report")
+
+if [ -z "$slots" ] && [ -z "$slurm" ]; then
+  slots=$(env -u OMP_NUM_THREADS nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+  ((${#gpus[@]} == 0 || slots <= 4 * ${#gpus[@]})) || slots=$((4 * ${#gpus[@]}))
+fi
+wall=$((seconds / ${slots:-9999} > longest ? seconds / ${slots:-9999} : longest))
+{
+  echo "Suite $suite, $preset preset${steps:+, $steps steps}, into $out/$suite"
+  echo "  methods: $methods"
+  echo "  tasks:   ${all_tasks//$'\n'/ }"
+  echo "  seeds:  $all_seeds"
+  echo "${#jobs[@]} to run and $finished finished; ${slots:-all} at a time${slurm:+ on Slurm}${gpus[0]:+ on GPU ${gpus[*]}}."
+  echo "Estimate: $((wall / 3600)) h $(((wall % 3600 + 59) / 60)) min, at the speed of one CPU core for each run."
+} >&2
+
+if [ -n "$dry_run" ]; then
+  for job in "${jobs[@]}"; do eval "$job"; done
+  echo "$report"
+  exit
+fi
+[ -z "$slurm" ] || command -v sbatch >/dev/null || die "--slurm needs sbatch, which is not on the PATH"
+mkdir -p "${sources[@]}" || die "cannot write to --out $out"
+[ ${#jobs[@]} -gt 0 ] || conclude "$report"
+
+# ---------------------------------------------------------------------------------------------------------------- Slurm
+
+if [ -n "$slurm" ]; then
+  mkdir -p "$out/$suite/slurm"
+  list=$(mktemp "$out/$suite/slurm/jobs.XXXXXX") # one for each submission, since queued jobs read it later
+  printf '%s\n' "$report" "${jobs[@]}" >"$list"
+  logs="${out//%/%%}/$suite/slurm"
+  submit() { # MODE OPTIONS...: prints the job's number
+    local mode=$1
+    shift
+    printf '#!/usr/bin/env bash\nexec %s\n' "$(quoted bash "$here/benchmark.sh" "$mode" "$list")" |
+      sbatch --parsable --ntasks=1 --requeue --open-mode=append "$@" | cut -d ';' -f 1
+  }
+  # The report must be let in as the array was, but needs none of its GPUs or hours.
+  admission=()
+  for option in "${sbatch_options[@]}"; do
+    case $option in --account=* | --partition=* | --qos=* | -A?* | -p?* | -q?*) admission+=("$option") ;; esac
+  done
+  array=$(submit --slurm-job --job-name="ocarl-$suite" --array="1-${#jobs[@]}${slots:+%$slots}" \
+    --output="$logs/%A_%a.out" "${sbatch_options[@]}") || die "sbatch refused the job array"
+  last=$(submit --slurm-report --job-name="ocarl-$suite-report" --dependency="afterany:$array" --time=30 \
+    --output="$logs/report-%j.out" "${admission[@]}") || die "sbatch took the array, job $array, but refused the report"
+  echo "Submitted the runs as job $array and the report as job $last, whose log will name any run that failed:"
+  echo "$out/$suite/slurm/report-$last.out"
+  exit
+fi
+
+# -------------------------------------------------------------------------------------------------------- On this machine
+
+pids=() running=()
+signal_all() {
+  local pid
+  for pid in "${pids[@]}"; do [ -z "$pid" ] || kill "-$1" -- "-$pid" 2>/dev/null || true; done
+}
+stop() {
+  trap 'signal_all KILL' INT TERM
+  signal_all TERM
+  echo "Stopping: the runs are saving (Ctrl-C again kills them). The same command resumes." >&2 || true
+  until wait; do :; done
+  exit "$1"
+}
+trap 'stop 129' HUP
+trap 'stop 130' INT
+trap 'stop 143' TERM
+trap 'signal_all TERM' EXIT
+
+next=0 ended=0
+while ((ended < ${#jobs[@]})); do
+  for ((slot = 0; slot < slots && slot < ${#jobs[@]}; slot++)); do
+    if [ -n "${pids[slot]}" ] && ! kill -0 "${pids[slot]}" 2>/dev/null; then
+      if wait "${pids[slot]}"; then outcome="done  "; else outcome=failed; fi
+      pids[slot]='' ended=$((ended + 1))
+      echo "[$ended/${#jobs[@]}] $outcome ${running[slot]}"
+    fi
+    if [ -z "${pids[slot]}" ] && ((next < ${#jobs[@]})); then
+      set -m # a process group for each job, so that one signal reaches all of it
+      (
+        ((${#gpus[@]} == 0)) || export CUDA_VISIBLE_DEVICES=${gpus[slot % ${#gpus[@]}]}
+        run_job "${jobs[next]}"
+      ) </dev/null &
+      pids[slot]=$! running[slot]=${names[next]} next=$((next + 1))
+      set +m
+    fi
+  done
+  sleep 0.2 || true
+done
+conclude "$report" "${jobs[@]}"

@@ -1,0 +1,169 @@
+"""benchmark.sh, run from another folder with spaces in every path. `.ci/run` runs its smoke suite."""
+
+import importlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, result, saved_step, wait_until
+
+# Stands in for every script: notes its start, then fails for RRL while a file says so, or else writes a result.
+STAND_IN = f"""#!/bin/sh
+[ "$1" != -c ] || exec {shlex.quote(sys.executable)} "$@"
+echo "$(basename "$1") $OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES" >> started
+case $1 in *report.py) exit ;; *rrl*) [ ! -e broken ] || {{ echo "out of luck"; exit 1; }} ;; esac
+while [ "$1" != --run-dir ]; do shift; done
+folder=$2
+case "$*" in *--eval-env-ids*) folder="$folder/eval/$$" ;; esac
+mkdir -p "$folder" && echo "$*" > "$folder/result.json" && echo "Wrote $folder/result.json"
+"""
+
+
+@pytest.fixture(autouse=True)
+def checkout(monkeypatch, in_an_empty_folder):
+    Path("my code").mkdir()
+    for path in [*ROOT.glob("*.py"), ROOT / "benchmark.sh"]:
+        shutil.copy(path, "my code")
+    Path("stand in").write_text(STAND_IN)
+    Path("stand in").chmod(0o755)
+    monkeypatch.setenv("PYTHON", str(Path("stand in").resolve()))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def command(words):
+    return ["bash", "my code/benchmark.sh", "--out", "my runs", *shlex.split(words)]
+
+
+def benchmark(words):
+    return subprocess.run(command(words), capture_output=True, text=True, timeout=300)
+
+
+def listed(words):
+    """The settings of each training run that --dry-run lists, as the scripts read them."""
+    runs = []
+    for _, path, *flags in map(shlex.split, benchmark(f"--dry-run {words}").stdout.splitlines()):
+        if re.search("ppo|dreamer", Path(path).name) and "--eval-only" not in flags:
+            runs.append({"script": Path(path).stem, **vars(importlib.import_module(Path(path).stem).parse_args(flags))})
+    assert len({run["run_dir"] for run in runs}) == len(runs) and not Path("my runs").exists()
+    return runs
+
+
+def started():
+    return Path("started").read_text().splitlines()
+
+
+def test_the_default_is_the_quick_comparison_seed_by_seed():
+    runs = listed("")
+    assert [run["seed"] for run in runs] == [1] * 16 + [2] * 16 + [3] * 16
+    assert len({(run["script"], run["env_id"]) for run in runs}) == 16 and {run["preset"] for run in runs} == {"quick"}
+    assert re.search(r"48 to run.*\nEstimate: \d+ h \d+ min", benchmark("--dry-run").stderr)
+
+
+@pytest.mark.parametrize(
+    ("words", "count", "preset", "steps"),
+    [
+        ("ablations", 3 * (4 + 6 + 4), "quick", 614_400),
+        ("paper", 12 * (16 + 6 + 4), "paper", 5_000_000),
+        ("crafter", 6, "quick", 307_200),
+        ("crafter --preset paper", 36, "paper", 25_000_000),
+        ("focus", 10, "quick", importlib.import_module("focus_dreamer").PRESETS["quick"]["total_timesteps"]),
+        ("--methods 'rrl cnn' --tasks Z2C2,Hunter-Z1C0/Z0C1 --seeds 4,08-9,4 --steps=1e5", 12, "quick", 100_000),
+    ],
+)
+def test_what_each_suite_runs(words, count, preset, steps):
+    assert Counter((run["preset"], run["total_timesteps"]) for run in listed(words)) == {(preset, steps): count}
+
+
+def test_other_settings_get_other_folders():
+    variants = ["", "--steps 2048", "--preset paper", "-- --gamma 0.5", "-- --gamma 0.6"]
+    runs = [run for x in variants for run in listed(f"--methods cnn --tasks Z1C1 --seeds 1 {x}")]
+    assert len({run["run_dir"] for run in runs}) == 5 and runs[3]["gamma"] == 0.5
+
+
+def test_a_failure_is_named_at_the_end_and_only_it_runs_again():
+    Path("broken").touch()
+    outcome = benchmark(words := "--tasks Z1C1 --seeds 1 --jobs 1")
+    assert outcome.returncode == 1 and len(list(Path("my runs").glob("quick/*/result.json"))) == 3
+    assert outcome.stderr.endswith("see my runs/quick/Hunter-Z1C1-v0__rrl_ppo__1/log.txt\n  out of luck\n")
+    Path("broken").unlink()
+    assert benchmark(words).returncode == benchmark(words).returncode == 0
+    scripts = ["ocarl_ppo", "rrl_ppo", "smorl_ppo", "cnn_ppo", "ocarl_report", "rrl_ppo", *["ocarl_report"] * 2]
+    assert [line.split(".")[0] for line in started()] == scripts
+
+
+def test_jobs_get_one_thread_and_take_turns_on_the_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    assert benchmark("--methods cnn --seeds 1 --jobs 4").returncode == 0
+    assert Counter(started()[:-1]) == {"cnn_ppo.py 1 3": 2, "cnn_ppo.py 1 5": 2}
+
+
+def test_table_2_reuses_the_comparisons_run():
+    benchmark("--methods ocarl --tasks Z4C4 --seeds 1")
+    assert benchmark("ablations --methods modules --seeds 1").returncode == 0
+    asked = {x.parent.name.split("__")[-1]: x.read_text() for x in Path("my runs").glob("ablations/*/result.json")}
+    assert len(started()) == 2 + 4 and set(asked) == {"disable-none", "disable-zombie", "disable-cow"}
+    assert "--disable-module cow" in asked["disable-cow"] and "--disable-module" not in asked["disable-none"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("slow", "unknown suite slow"),
+        ("quick paper", "one suite"),
+        ("--seed 1", "unknown option --seed"),
+        ("--seeds", "needs a value"),
+        ("--seeds --dry-run", "needs a value"),
+        ("--seeds 3-1", "3-1"),
+        ("--seeds one", "one"),
+        ("--steps many", "many"),
+        ("--jobs 0", "--jobs 0"),
+        ("--methods dqn", "dqn"),
+        ("--tasks Z0C0", "0 creatures"),
+        ("--preset slow", "slow"),
+        ("--sbatch --time=5", "needs --slurm"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(words, cause):
+    outcome = benchmark(words)
+    assert outcome.returncode == 2 and cause in outcome.stderr and outcome.stderr.count("\n") == 1
+    assert not Path("my runs").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_benchmark_leaves_no_process_and_saves_its_runs(number, monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
+    words = f"--methods cnn --tasks Z1C1 --seeds 1-3 --jobs 2 --steps 1e8 --out '{Path('my runs').resolve()}'"
+    process = subprocess.Popen(command(words), start_new_session=True, stderr=subprocess.PIPE, text=True)
+    logs = Path("my runs/quick")
+    wait_until(lambda: sum("steps/s" in log.read_text() for log in logs.glob("*/log.txt")) == 2)
+    os.killpg(process.pid, number)  # as a terminal does
+    assert "resumes" in process.communicate(timeout=60)[1] and process.returncode == 128 + number
+    assert str(Path.cwd()) not in subprocess.check_output(["ps", "axww", "-o", "args"], text=True)
+    assert [saved_step(folder) > 0 for folder in logs.iterdir()] == [True, True]
+
+
+def test_an_interrupted_run_resumes_and_is_reported(monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
+    words = "--methods cnn --tasks Z4C4 --seeds 1 --steps 8192 -- --eval-episodes 2"
+    process = subprocess.Popen(command(words))
+    wait_until(lambda: any("steps/s" in log.read_text() for log in Path().glob("my runs/quick/*/log.txt")))
+    process.terminate()
+    assert process.wait(60) == 143 and benchmark(words).returncode == 0
+    (folder,) = Path().glob("my runs/quick/Hunter*")
+    assert "Resuming" in (folder / "log.txt").read_text() and result(folder)["steps"] == 8192
+    assert "| PPO |" in Path("my runs/quick/report/report.md").read_text()
+
+
+def test_it_uses_nothing_that_bash_3_2_lacks():
+    code = re.sub(r"(?m)(^| )#.*", "", (ROOT / "benchmark.sh").read_text())
+    newer = r"(declare|local) -[Agn]|mapfile|readarray|wait -[nfp]|coproc|\|&|&>>|;;?&|\$\{\w+(,|\^|@[QEU])|\[-\d\]"
+    assert re.findall(newer + r"|BASHPID|EPOCH|globstar|lastpipe|\[ -v |set -\w*u", code) == []
