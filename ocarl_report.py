@@ -259,9 +259,9 @@ class Section:
                 for curve in curves if len(curves) > 1 else ():
                     axes.plot(list(curve), list(curve.values()), color=colour, linewidth=0.5, alpha=0.6)
                 axes.plot(steps, values.mean(0), color=colour, linewidth=1.8, label=label)
-                bands += [(steps, values.mean(0), half_interval(values), colour)] if len(curves) > 1 else []
+                bands += [(steps, values.mean(0), half_interval(values), colour)] if len(curves) > 2 else []
             draw_references(axes, tested_on or task)
-            axes.set_ylim(axes.get_ylim())  # the band of two seeds can be wider than the game's whole range
+            axes.set_ylim(axes.get_ylim())  # the band of a few seeds can be wider than the game's whole range
             for steps, mean, half, colour in bands:
                 axes.fill_between(steps, mean - half, mean + half, color=colour, alpha=0.12, linewidth=0)
             axes.set(title=short(task) + (f" → {short(tested_on)}" if tested_on not in (None, task) else ""))
@@ -298,9 +298,7 @@ def describe(section: Section) -> None:
         if (x := run.get("hardware"))
     }
     count = sum(not run.question for run in section.runs)
-    section.text(
-        f"{count} runs, with seeds among {', '.join(map(str, seeds))}. Hardware: {'; '.join(sorted(machines))}."
-    )
+    section.text(f"Runs: {count}. Seeds: {', '.join(map(str, seeds))}. Hardware: {'; '.join(sorted(machines))}.")
 
 
 def comparison(section: Section, runs: list[Run]) -> None:
@@ -498,8 +496,8 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
 
     lines = ["# Report", "", f"Written by `python ocarl_report.py {shlex.join(map(str, folders))}`.", ""]
     lines += ["A cell gives the mean over seeds ± its 95% interval (Student's t), then each seed; a lone figure is one"]
-    lines += ["seed. In a figure, thin lines are seeds and bands are the same intervals. Hunter's random, blind and"]
-    lines += ["scripted policies each play 4,000 episodes.", ""]
+    lines += ["seed. In a figure, thin lines are seeds and bands are the same intervals, from three seeds on."]
+    lines += ["Hunter's random, blind and scripted policies each play 4,000 episodes.", ""]
     lines += ["## Left out", "", *(f"- {note}" for note in notes), ""] if notes else []
     out.mkdir(parents=True, exist_ok=True)
     for section in sections:

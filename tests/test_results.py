@@ -2,14 +2,19 @@
 
 import importlib
 import json
-from statistics import mean, median
+import re
+import shutil
+from pathlib import Path
+from statistics import median
 
 import pytest
 
 import ocarl_ppo
+import ocarl_report
 from helpers import PPO_SCRIPTS, ROOT, SHIPPED
+from hunter_env import PAPER_TASKS
 
-NAMES = {"ocarl_ppo": "OCARL", "rrl_ppo": "RRL", "smorl_ppo": "SMORL", "cnn_ppo": "PPO", "crafter_random": "Random"}
+NAMES = {"ocarl_ppo": "OCARL", "rrl_ppo": "RRL", "smorl_ppo": "SMORL", "cnn_ppo": "PPO"}
 Z1C1, Z4C4 = "Hunter-Z1C1-v0", "Hunter-Z4C4-v0"
 
 
@@ -31,9 +36,17 @@ def quick():
 
 
 def headline():
-    runs = results(f"quick/{Z1C1}__ocarl_ppo__*/result.json")
-    for task in (Z1C1, Z4C4):
-        yield (f"**{mean(run['eval'][task]['return_mean'] for run in runs):.2f}**",)
+    for script in PPO_SCRIPTS:
+        runs = [results(f"quick/{task}__{script.SCRIPT}__1/result.json")[0] for task in PAPER_TASKS[:4]]
+        scores = [*(run["eval"][run["args"]["env_id"]] for run in runs), runs[1]["eval"][Z4C4]]
+        yield NAMES[script.SCRIPT], *(f"{score['return_mean']:.2f}" for score in scores)
+
+
+def models():
+    for run in results("search/focus_dreamer__*/result.json"):
+        iou = run["eval"][Z4C4]["iou"]
+        scores = [*iou["posterior"].values(), iou["open_loop_1"]["hunter"], iou["open_loop_5"]["hunter"]]
+        yield f"`{run['args']['model']}`", *(f"{score['mean']:.2f}" for score in scores)
 
 
 def hunter_detectors():
@@ -55,12 +68,6 @@ def crafter_detector():
         yield kind, f"{found['recall'][kind]:.3f}" if kind in found["recall"] else "–", f"{count:.3f}"  # noqa: RUF001
 
 
-def crafter():
-    for run in results("crafter/*/result.json") + results("crafter/random-*.json"):
-        spans = (f"{span[key]:.2f}" for span in run["crafter"].values() for key in ("return_mean", "score"))
-        yield NAMES[run["script"]], run["args"]["seed"], *spans, shown(run["eval"]["Crafter-v0"])
-
-
 def minigrid():
     for run in results("minigrid/ocarl_ppo__*/result.json"):
         yield f"OCARL, seed {run['args']['seed']}", *map(shown, run["eval"].values())
@@ -79,7 +86,7 @@ def line(row):
 
 PAGES = {headline: "README.md", minigrid: "docs/your-own-game.md", speed: "docs/performance.md"}
 PAGES |= dict.fromkeys([quick, hunter_detectors, search], "docs/results.md")
-PAGES |= dict.fromkeys([crafter_detector, crafter], "docs/crafter.md")
+PAGES |= {crafter_detector: "docs/crafter.md", models: "docs/focus.md"}
 
 
 @pytest.mark.parametrize("table", PAGES, ids=lambda table: table.__name__)
@@ -100,9 +107,40 @@ def test_a_baseline_uses_the_learning_rate_that_won_its_search(script):
     assert script.PRESETS["quick"]["learning_rate"] == best["args"]["learning_rate"]
 
 
-@pytest.mark.parametrize("folder", ["quick", "crafter", "minigrid"])
+@pytest.mark.parametrize("folder", ["quick", "ablations", "crafter", "minigrid", "focus"])
 def test_the_published_runs_used_todays_quick_preset(folder):
     for run in results(f"{folder}/*/result.json"):
+        if run["kind"] == "reference":
+            continue
         script = importlib.import_module(run["script"])
         changed = script.changes(script.Args(**run["args"]), script.parse_args(["--preset", "quick"]))
-        assert set(changed) <= {"env_id", "seed", "total_timesteps", "detector"}
+        assert set(changed) <= {"env_id", "seed", "total_timesteps", "detector", "method", "ocap", "ocmr", "drop_prob"}
+
+
+def test_the_published_report_follows_from_the_results():
+    folders = [f"results/{name}" for name in ("quick", "ablations", "crafter", "focus")]
+    for path in (path for folder in folders for path in (ROOT / folder).glob("*/result.json")):
+        path.parent.relative_to(ROOT).mkdir(parents=True)
+        shutil.copy(path, path.relative_to(ROOT))
+    ocarl_report.main([*folders, "--out", "report"])
+    assert Path("report/report.md").read_text() == (ROOT / "docs/report/report.md").read_text()
+    assert {x.name for x in Path("report").iterdir()} == {x.name for x in (ROOT / "docs/report").iterdir()}
+
+
+def test_each_claims_figures_are_the_reports():
+    published = set(re.findall(r"\d+\.\d\d", (ROOT / "docs/report/report.md").read_text()))
+    claims = re.findall(r"(?m)^\|.*?\|(.*?)\|.*\| (?:holds|does not hold) \|$", (ROOT / "docs/results.md").read_text())
+    assert claims and set(re.findall(r"\d+\.\d\d", " ".join(claims))) <= published
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_focus_passed_its_checks(seed):
+    (run,) = results(f"focus/{Z4C4}__focus_dreamer__{seed}/result.json")
+    score, imagined = run["eval"][Z4C4], run["pretraining"]["imagined_reward"]
+    for kind, least in {"wall": 0.85, "hunter": 0.9, "cow": 0.5, "zombie": 0.5}.items():
+        assert score["iou"]["posterior"][kind]["mean"] >= least
+    for steps, repeating in ((1, 0.51), (5, 0.16)):
+        ours, *others = (score["iou"][f"{x}_{steps}"]["hunter"]["mean"] for x in ("open_loop", "shuffled", "repeated"))
+        assert ours > max(repeating, *others)
+    assert imagined["explorer"] - imagined["uniform"] > 1.96 * imagined["gap_se"]
+    assert score["episodes"] == 500 and score["return_mean"] - 1.96 * score["return_se"] > 2.3
