@@ -201,6 +201,7 @@ training() {
   [ "$suite" != ablations ] || [ -n "$variant" ] || home=quick
   folder="$out/$home/${task//[^A-Za-z0-9_.-]/_}__${script}__$seed${variant:+__$variant}$suffix"
   flags=(--env-id "$task" --preset "$preset" --seed "$seed" ${steps:+--total-timesteps "$steps"} "$@")
+  [ "$suite:$preset" != focus:quick ] || flags+=(--eval-every 6400) # OCARL's curve needs as many points
   [ "$suite" != smoke ] || flags+=(--eval-episodes 10 --eval-every 2048)
   [ -n "$slurm" ] || [ ${#gpus[@]} -gt 0 ] || flags+=(--device cpu)
   chain="step $(quoted "$folder" "$python" "$here/$script.py" "${flags[@]}" --run-dir "$folder" "${extra[@]}")"

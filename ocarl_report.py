@@ -59,6 +59,12 @@ class Run:
     def __post_init__(self) -> None:
         self.script, self.args = self.result["script"], self.result["args"]
         self.task, self.seed, self.steps = self.args["env_id"], self.args["seed"], self.result["steps"]
+        asked, rollout = (
+            self.args.get("total_timesteps", 0),
+            self.args.get("num_envs", 1) * self.args.get("num_steps", 1),
+        )
+        if 0 <= asked - self.steps < rollout:  # methods round the same budget down differently
+            self.steps = asked
         self.settings = {name: x for name, x in self.args.items() if not name.startswith(FREE)}
         self.settings |= {"masks": self.result.get("masks")}
         self.question = bool(self.args.get("eval_only"))  # not a training run, but an evaluation of one
@@ -453,11 +459,12 @@ def fill(section: Section) -> None:
     describe(section)
     trained = [run for run in section.runs if not run.question]
     whole = [run for run in trained if not (run.ablated or run.dropped)]
-    if any(run.script == "focus_dreamer" for run in whole):
-        for task, runs in by_task(whole).items():
-            focus(section, task, runs)
-    elif whole and not whole[0].get("crafter"):
-        comparison(section, whole)
+    model_free = [run for run in whole if run.script != "focus_dreamer" and not run.get("crafter")]
+    world_models = by_task(run for run in whole if run.script == "focus_dreamer")
+    if len(group(model_free)) > 1 or any(run.task not in world_models for run in model_free):
+        comparison(section, model_free)
+    for task in world_models:
+        focus(section, task, by_task(whole)[task])
     if with_scores := [run for run in trained if run.get("crafter")]:
         crafter(section, with_scores)
     transfer(section, whole, "transfer", "Transfer (Fig. 5)")

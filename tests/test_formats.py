@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import focus_dreamer
 import hunter_env
 import ocarl_ppo
 from helpers import ROOT, agent_of, checkpoint, result
@@ -45,3 +46,14 @@ def test_the_checkpoint_resumes(run, capsys):
 def test_the_result_marks_its_run_as_finished(run):
     run("result.json")
     assert ocarl_ppo.train(ocarl_ppo.parse_args(FLAGS.split())) == result(FIXTURES)
+
+
+def test_the_focus_checkpoint_resumes_with_its_replay(run, capsys):
+    Path(run("focus-checkpoint.pt")).rename("run/checkpoint.pt")
+    focus_dreamer.train(focus_dreamer.Args(**checkpoint()["args"]))
+    assert "Resuming at step 8" in capsys.readouterr().out and result()["steps"] == 64
+
+
+def test_the_pretrained_modules_fine_tune():
+    focus_dreamer.main(f"--pretrained {FIXTURES / 'focus-pretrained.pt'} --run-dir run --eval-episodes 2".split())
+    assert (result()["steps"], result()["args"]["method"]) == (32, "random")

@@ -135,3 +135,11 @@ def test_nothing_to_report_is_an_error():
     assert "nowhere is not a folder" in refusal(ocarl_report, "nowhere")
     assert "no finished run" in refusal(ocarl_report, ".")
     assert list(Path().iterdir()) == []
+
+
+def test_one_budget_is_one_section_however_it_was_rounded():
+    write(3, steps=96, total_timesteps=100, num_envs=4, num_steps=8)
+    write(4, script="focus_dreamer", total_timesteps=100)
+    text = report()
+    assert re.findall("\n## .*", text) == ["\n## Hunter, quick preset, 100 steps"]
+    assert "| FOCUS | - | 4.00 |" in text and "| OCARL | - | 3.00 |" in text
