@@ -235,7 +235,7 @@ def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
     return layer
 
 
-def mlp(*widths: int) -> nn.Sequential:
+def relu_mlp(*widths: int) -> nn.Sequential:
     """Layers with a ReLU after each. They act on the last axis, and so on each cell alike."""
     return nn.Sequential(*(x for a, b in itertools.pairwise(widths) for x in (linear(a, b), nn.ReLU(inplace=True))))
 
@@ -279,8 +279,10 @@ class Head(nn.Module):
     def __init__(self, sizes: Sizes, outputs: int, gain: float, num_actions: int = 0) -> None:
         super().__init__()
         s, (before, after) = sizes.categoricals * sizes.classes + sizes.hidden, sizes.head
-        self.cells = Spread(s, before, num_actions) if sizes.cells > 1 else Dense(mlp(s + num_actions, before, before))
-        self.pooled = nn.Sequential(mlp(before, after, after), linear(after, outputs, gain))
+        self.cells = (
+            Spread(s, before, num_actions) if sizes.cells > 1 else Dense(relu_mlp(s + num_actions, before, before))
+        )
+        self.pooled = nn.Sequential(relu_mlp(before, after, after), linear(after, outputs, gain))
 
     def forward(self, states: Tensor, action: Tensor | None = None) -> Tensor:
         return self.pooled(self.cells(states, action).max(-2).values)
@@ -293,10 +295,10 @@ class RSSM(nn.Module):
         super().__init__()
         self.sizes, z, h = sizes, sizes.categoricals * sizes.classes, sizes.hidden
         self.state_shape = (sizes.cells, z + h)
-        self.inputs = Spread(z, h, num_actions) if sizes.cells > 1 else Dense(mlp(z + num_actions, h))
+        self.inputs = Spread(z, h, num_actions) if sizes.cells > 1 else Dense(relu_mlp(z + num_actions, h))
         self.gates = nn.Sequential(linear(2 * h, 3 * h), nn.LayerNorm(3 * h))
-        self.prior = nn.Sequential(mlp(h, h), linear(h, z, 1))
-        self.posterior = nn.Sequential(mlp(h + embedding, h), linear(h, z, 1), norm := nn.LayerNorm(z))
+        self.prior = nn.Sequential(relu_mlp(h, h), linear(h, z, 1))
+        self.posterior = nn.Sequential(relu_mlp(h + embedding, h), linear(h, z, 1), norm := nn.LayerNorm(z))
         nn.init.constant_(norm.weight, 2)  # unbounded logits saturate early, with two kinds of object in one class
 
     def forward(self, state: Tensor, action: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -329,12 +331,15 @@ class ObjectDecoder(nn.Module):
         self.side, (*hidden, latent) = side, sizes.extractor
         self.embed = linear(sizes.categoricals * sizes.classes + sizes.hidden, hidden[0])
         self.slots = nn.Parameter(torch.randn(num_slots, 1, hidden[0]))  # the first layer's weights for onehot(k)
-        self.extractor = nn.Sequential(nn.ReLU(inplace=True), mlp(*hidden), linear(hidden[-1], latent, 1))
-        self.body = nn.Sequential(nn.Unflatten(1, (64, 8)), mlp(8, 16))
-        if side == 1:
-            self.body = nn.Sequential(nn.Unflatten(1, (latent, 1, 1)))
-            for inputs, outputs, kernel in ((latent, 192, 5), (192, 96, 5), (96, 48, 6), (48, 4, 6)):
-                self.body.extend([nn.ConvTranspose2d(inputs, outputs, kernel, stride=2), nn.ELU()][: 1 + (outputs > 4)])
+        self.extractor = nn.Sequential(nn.ReLU(inplace=True), relu_mlp(*hidden), linear(hidden[-1], latent, 1))
+        if side == 8:
+            self.body = nn.Sequential(nn.Unflatten(1, (64, 8)), relu_mlp(8, 16))
+        else:  # the original's, from a 1x1 map to 64x64 pixels
+            self.body = nn.Sequential(
+                nn.Unflatten(1, (latent, 1, 1)),
+                *(nn.ConvTranspose2d(latent, 192, 5, 2), nn.ELU(), nn.ConvTranspose2d(192, 96, 5, 2), nn.ELU()),
+                *(nn.ConvTranspose2d(96, 48, 6, 2), nn.ELU(), nn.ConvTranspose2d(48, 4, 6, 2)),
+            )
         self.mask, self.rgb = (linear(4 if side == 1 else 16, n, 0.1) for n in (1, 3 * side**2))
 
     def extract(self, states: Tensor, slots: list[int] | slice = slice(None)) -> Tensor:
@@ -348,7 +353,7 @@ class ObjectDecoder(nn.Module):
         return self.mask(features)[..., 0].log_softmax(1), features
 
     def losses(self, states: Tensor, frames: Tensor, masks: Tensor) -> dict[str, Tensor]:
-        """L_mask and L_rgb, summed over pixels. `masks` (B, 8, 8) gives the slot that owns each cell."""
+        """L_mask, with a patch weighted by its side, and L_rgb. `masks` (B, 8, 8) gives each cell's slot."""
         log_masks, features = self(states)
         owner = masks.repeat_interleave(8 // self.side, 1).repeat_interleave(8 // self.side, 2).flatten(1)
         # The given masks zero every other slot's error, so only the owner's colours are worked out.
@@ -381,15 +386,12 @@ class WorldModel(nn.Module):
         layers: list[tuple[nn.Module, ...]]
         if args.model == "paper":
             layers = [(nn.Conv2d(a, b, 4, stride=2), nn.ELU()) for a, b in itertools.pairwise((3, 48, 96, 192, 384))]
-            self.encoder, seen, felt = nn.Sequential(*itertools.chain(*layers)), 1536, [400] * 4
+            seen, felt = 1536, [400] * 4  # the width of the frame's code, and of the layers that encode q
         else:
             layers = [(linear(a, b), nn.LayerNorm(b), nn.ReLU()) for a, b in itertools.pairwise((192, 32, 16))]
-            self.encoder, seen, felt = (
-                nn.Sequential(*itertools.chain(*layers)),
-                1024 // sizes.cells,
-                [sizes.hidden // 4],
-            )
-        self.q_encoder = mlp(16, *felt) if proprioception else None
+            seen, felt = 16 * 64 // sizes.cells, [sizes.hidden // 4]
+        self.encoder = nn.Sequential(*itertools.chain(*layers))
+        self.q_encoder = relu_mlp(16, *felt) if proprioception else None
         self.q_head = Head(sizes, 16, 1) if proprioception else None
         self.rssm = RSSM(sizes, num_actions, seen + felt[-1] * proprioception)
         self.decoder = ObjectDecoder(sizes, num_slots, side=1 if args.model == "paper" else 8)
