@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import cnn_ppo
 import ocarl_ppo
@@ -210,3 +211,11 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
     assert "not finite" in refusal(ocarl_ppo, f"{TINY} --learning-rate 1e9 --save-every 1")
     assert all(x.isfinite().all() for x in checkpoint()["agent"].values() if torch.is_tensor(x))
     assert not Path("run/result.json").exists()
+
+
+def test_other_games_have_a_view_too():
+    tiny(ocarl_ppo, "--env-id Crafter-v0 --eval-episodes 1 --capture-video --category-input")
+    tiny(rrl_ppo, "--env-id toy_games:Counter-v0 --capture-video --run-dir other")
+    for path, height in (("run/videos/Crafter-v0-view.gif", 452), ("other/videos/toy_games_Counter-v0-view.gif", 424)):
+        with Image.open(path) as gif:
+            assert gif.size == (600, height) and gif.n_frames > 1
