@@ -246,7 +246,7 @@ class Section:
 
     def panels(self, name: str, caption: str, count: int, size: tuple[float, float] = (3.3, 3.1)) -> list[Axes]:
         columns, rows = min(count, 4), math.ceil(count / 4)
-        figure = Figure((max(6.5, size[0] * columns), size[1] * rows + 0.5), layout="constrained")
+        figure = Figure((max(6.5, size[0] * columns), size[1] * rows + 0.2), layout="constrained")
         self.figures[file := f"{self.stem}-{name}.png"] = figure
         self.text(f"![{caption}]({file})")
         return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
@@ -287,7 +287,8 @@ def save_figure(figure: Figure, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         entries |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     labels = sorted(entries, key=lambda label: label in ("random", "blind", "scripted"))
-    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, labels), default=0))))
+    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.065 * max(map(len, labels), default=0))))
+    figure.set_figheight(figure.get_figheight() + 0.23 * math.ceil(len(labels) / columns))  # room for the legend
     if labels:
         figure.legend([entries[x] for x in labels], labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=110)
