@@ -56,6 +56,11 @@ def listed(words):
     return runs
 
 
+def hear_ctrl_c():
+    """Tests that run in the background inherit an ignored SIGINT, which bash cannot trap."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def started():
     return Path("started").read_text().splitlines()
 
@@ -139,10 +144,13 @@ def test_bad_input_is_refused_before_anything_runs(words, cause):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_stopped_benchmark_leaves_no_process_and_saves_its_runs(number, monkeypatch):
+def test_a_stopped_benchmark_leaves_no_process_and_saves_its_runs(number, monkeypatch, request):
     monkeypatch.setenv("PYTHON", sys.executable)
     words = f"--methods cnn --tasks Z1C1 --seeds 1-3 --jobs 2 --steps 1e8 --out '{Path('my runs').resolve()}'"
-    process = subprocess.Popen(command(words), start_new_session=True, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        command(words), start_new_session=True, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c
+    )
+    request.addfinalizer(process.terminate)
     logs = Path("my runs/quick")
     wait_until(lambda: sum("steps/s" in log.read_text() for log in logs.glob("*/log.txt")) == 2)
     os.killpg(process.pid, number)  # as a terminal does
