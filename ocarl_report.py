@@ -320,9 +320,10 @@ def comparison(section: Section, runs: list[Run]) -> None:
     for label, ours in group(run for run in runs if run.score() is not None and hunter).items():
         if 1 < len(tasks) == len(by_task(ours)):
             scores = [[normalised(run.score() or 0, task) for run in seeds] for task, seeds in by_task(ours).items()]
-            mean, low, high = interquartile_mean(scores)
-            interval = f"{low:.2f} to {high:.2f}" if min(map(len, scores)) > 1 else "-"
-            rows.append([label, f"{mean:.2f}", interval, str(len(ours))])
+            count = min(map(len, scores))  # a task with more seeds must not weigh more
+            mean, low, high = interquartile_mean([seeds[:count] for seeds in scores])
+            interval = f"{low:.2f} to {high:.2f}" if count > 1 else "-"
+            rows.append([label, f"{mean:.2f}", interval, str(count * len(scores))])
     if rows:
         section.text(
             "The interquartile mean of final returns over these tasks, with random play at 0 and scripted at 1:"

@@ -55,6 +55,13 @@ def test_the_interquartile_mean_is_of_normalised_returns_and_needs_every_task():
     assert 0 < low < 0.5 < high < 1 and "RRL" not in table
 
 
+def test_a_task_with_more_seeds_weighs_no_more_in_the_interquartile_mean():
+    write(1, task=Z4C4)
+    for seed, score in ((3, 9), (1, 11), (2, 10)):
+        write(score, seed)
+    assert "| OCARL | 0.50 | - | 2 |" in report()
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_bootstrap_keeps_each_tasks_share(seed):
     scores = np.random.default_rng(seed).random(4)
