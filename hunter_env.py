@@ -153,10 +153,13 @@ class HunterVectorEnv(VectorEnv):
         self.num_envs, self.render_mode = num_envs, render_mode
         self.single_observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.single_action_space = gym.spaces.Discrete(NUM_ACTIONS)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.grid = np.zeros((num_envs, 8, 8), np.uint8)  # the true kinds; write to it to set up a board
         self.steps = np.zeros(num_envs, np.int64)
+
+    @functools.cached_property
+    def observation_space(self) -> gym.Space:  # type: ignore[override]
+        return batch_space(self.single_observation_space, self.num_envs)  # on demand: its bounds are slow to check
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
@@ -533,7 +536,11 @@ def blind_policy(seed: int = 0) -> Policy:
 
 def scripted_policy(frames: np.ndarray) -> np.ndarray:
     """Near-perfect Hunter: shoot what is in line, else take the shortest safe way to a cow or a line of fire."""
-    cells = read_grids(frames).reshape(-1, 64)
+    return _scripted_actions(read_grids(frames))
+
+
+def _scripted_actions(grids: np.ndarray) -> np.ndarray:
+    cells = grids.reshape(-1, 64)
     boards, here, zombies = np.arange(len(cells)), (cells == HUNTER).argmax(1), cells == ZOMBIE
     adjacent = zombies[boards[:, None], NEIGHBOUR[here]]  # (N, direction): these could bite next, so they go first
     in_line = (RAYS[here] & zombies[:, None]).sum(2) + 8 * adjacent
@@ -556,6 +563,7 @@ def scripted_policy(frames: np.ndarray) -> np.ndarray:
 
 EVAL_SEED = 2**40  # above any seed that the scripts accept for training
 EVAL_MAX_STEPS = 10_000  # so that a game without a time limit cannot hold up a run
+HUNTER_BATCH = 500  # boards evaluated side by side
 
 
 class _OneEpisode(gym.Wrapper):
@@ -610,7 +618,7 @@ def evaluate(
         raise GameError(f"episodes must be at least 1, not {episodes}")
     returns, cleared = np.zeros(episodes), np.zeros(episodes, bool)
     films: list[list[np.ndarray]] = [[] for _ in range(min(episodes, 5 if hunter else 2) if gif else 0)]
-    batch = 500 if hunter else 25
+    batch = HUNTER_BATCH if hunter else 25
     for first in range(0, episodes, batch):
         count = min(batch, episodes - first)
         with contextlib.closing(_evaluation_envs(env_id, count)) as envs:
@@ -645,6 +653,25 @@ def evaluate(
         "episodes": episodes,
         "clear_rate": float(cleared.mean()) if hunter else None,
     }
+
+
+def reference_returns(env_id: str, episodes: int) -> dict[str, float]:
+    """The mean returns that `evaluate` gives the reference policies. Hunter's are found without drawing a frame."""
+    if not is_hunter(env_id) or episodes < 1:
+        return {"random": evaluate(random_policy(count_actions(env_id)), env_id, episodes)["return_mean"]}
+    policies = {"random": random_policy(), "blind": blind_policy(), "scripted": _scripted_actions}
+    totals = dict.fromkeys(policies, 0.0)
+    for (name, policy), first in itertools.product(policies.items(), range(0, episodes, HUNTER_BATCH)):
+        envs = HunterVectorEnv(env_id, count := min(HUNTER_BATCH, episodes - first))
+        envs.reset(seed=EVAL_SEED + first)
+        playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
+        while playing.any():
+            actions[playing] = policy(envs.grid[playing])
+            rewards, terminated, truncated, _ = envs.advance(actions)
+            totals[name] += float(rewards[playing].sum())
+            envs._deal(np.flatnonzero(terminated | truncated))  # as `step` does, so that the random numbers agree
+            playing &= ~(terminated | truncated)
+    return {name: total / episodes for name, total in totals.items()}
 
 
 def count_interactions(policy: Policy, env_id: str, episodes: int, watch: Watcher | None = None) -> Info:
@@ -757,8 +784,7 @@ def beside_references(scores: Info) -> str:
     width = max(map(len, scores), default=0) + 2
     lines = [f"{'return':<{width}}{'agent':>16}{'cleared':>9}{'random':>9}{'blind':>9}{'scripted':>10}"]
     for env_id, score in scores.items():
-        policies = [random_policy(count_actions(env_id)), *([blind_policy(), scripted_policy] * is_hunter(env_id))]
-        means = [f"{evaluate(policy, env_id, score['episodes'])['return_mean']:.2f}" for policy in policies]
+        means = [f"{mean:.2f}" for mean in reference_returns(env_id, score["episodes"]).values()]
         random, blind, scripted = [*means, "-", "-"][:3]
         agent = f"{score['return_mean']:.2f}" + ("" if score["return_se"] is None else f" +- {score['return_se']:.2f}")
         cleared = "-" if score["clear_rate"] is None else f"{score['clear_rate']:.0%}"

@@ -194,11 +194,7 @@ def interquartile_mean(tasks: Sequence[Sequence[float]]) -> tuple[float, float, 
 @functools.cache
 def references(task: str) -> dict[str, float]:
     """The returns of Hunter's reference policies; nothing for other games."""
-    if not hunter_env.is_hunter(task):
-        return {}
-    policies = {"random": hunter_env.random_policy(), "blind": hunter_env.blind_policy()}
-    policies["scripted"] = hunter_env.scripted_policy
-    return {name: hunter_env.evaluate(policy, task, 4000)["return_mean"] for name, policy in policies.items()}
+    return hunter_env.reference_returns(task, 4000) if hunter_env.is_hunter(task) else {}
 
 
 def normalised(score: float, task: str) -> float:

@@ -14,6 +14,15 @@ def test_evaluation_does_not_favour_short_episodes():
     assert (score["episodes"], score["clear_rate"]) == (400, None)
 
 
+@pytest.mark.parametrize(("task", "episodes"), [("Hunter-Z4C4-v0", 520), ("Hunter-Z1C0-Z0C1-v0", 7)])
+def test_reference_returns_are_those_of_evaluate(task, episodes):
+    policies = {"random": random_policy(), "blind": hunter_env.blind_policy(), "scripted": scripted_policy}
+    expected = {name: evaluate(policy, task, episodes)["return_mean"] for name, policy in policies.items()}
+    assert hunter_env.reference_returns(task, episodes) == expected
+    with pytest.raises(hunter_env.GameError, match="at least 1"):
+        hunter_env.reference_returns(task, 0)
+
+
 def test_evaluation_starts_from_fixed_boards_that_differ_from_each_other_and_from_training():
     def first_frames():
         seen = []
