@@ -42,6 +42,13 @@ def headline():
         yield NAMES[script.SCRIPT], *(f"{score['return_mean']:.2f}" for score in scores)
 
 
+def behaviour():
+    for run in results("behaviour/*.json"):
+        for task, x in run["tasks"].items():
+            counts = f"{x['steps']:.1f}", f"{x['cows_eaten']:.2f}", f"{x['zombies_shot']:.2f}"
+            yield ocarl_report.short(task), f"{x['labelled_right']:.0%}", *counts, f"{x['shots']:.0%}"
+
+
 def models():
     for run in results("search/focus_dreamer__*/result.json"):
         iou = run["eval"][Z4C4]["iou"]
@@ -85,7 +92,7 @@ def line(row):
 
 
 PAGES = {headline: "README.md", minigrid: "docs/your-own-game.md", speed: "docs/performance.md"}
-PAGES |= dict.fromkeys([quick, hunter_detectors, search], "docs/results.md")
+PAGES |= dict.fromkeys([quick, behaviour, hunter_detectors, search], "docs/results.md")
 PAGES |= {crafter_detector: "docs/crafter.md", models: "docs/focus.md"}
 
 
