@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import pytest
 
@@ -37,9 +37,11 @@ def quick():
 
 def headline():
     for script in PPO_SCRIPTS:
-        runs = [results(f"quick/{task}__{script.SCRIPT}__1/result.json")[0] for task in PAPER_TASKS[:4]]
-        scores = [*(run["eval"][run["args"]["env_id"]] for run in runs), runs[1]["eval"][Z4C4]]
-        yield NAMES[script.SCRIPT], *(f"{score['return_mean']:.2f}" for score in scores)
+        means = []
+        for trained, tested in (*((task, task) for task in PAPER_TASKS[:4]), (Z1C1, Z4C4)):
+            runs = results(f"quick/{trained}__{script.SCRIPT}__*/result.json")
+            means.append(mean(run["eval"][tested]["return_mean"] for run in runs))
+        yield NAMES[script.SCRIPT], *(f"{x:.2f}" for x in means)
 
 
 def behaviour():
