@@ -1,7 +1,7 @@
 """Tables and figures from the result.json files of finished runs.
 
     python ocarl_report.py runs --out runs/report
-    python ocarl_report.py results/quick results/ablations results/crafter results/focus --out docs/report
+    python ocarl_report.py results/quick results/ablations results/paper results/crafter results/focus --out docs/report
 
 Runs are averaged only if they differ in nothing but the seed. Each game, preset and number of steps gets a section,
 with those of the paper's tables and figures for which it has runs.

@@ -35,6 +35,13 @@ def quick():
         yield run["args"]["seed"], *(x for score in scores for x in (shown(score), f"{score['clear_rate']:.0%}"))
 
 
+def paper():
+    for run in results("paper/*/result.json"):
+        for task, score in run["eval"].items():
+            along_the_way = (f"{x:.2f}" for _, x in run["eval_curves"][task][1:8:2])
+            yield ocarl_report.short(task), *along_the_way, shown(score), f"{score['clear_rate']:.0%}"
+
+
 def headline():
     for script in PPO_SCRIPTS:
         means = []
@@ -94,7 +101,7 @@ def line(row):
 
 
 PAGES = {headline: "README.md", minigrid: "docs/your-own-game.md", speed: "docs/performance.md"}
-PAGES |= dict.fromkeys([quick, behaviour, hunter_detectors, search], "docs/results.md")
+PAGES |= dict.fromkeys([quick, paper, behaviour, hunter_detectors, search], "docs/results.md")
 PAGES |= {crafter_detector: "docs/crafter.md", models: "docs/focus.md"}
 
 
@@ -126,8 +133,13 @@ def test_the_published_runs_used_todays_quick_preset(folder):
         assert set(changed) <= {"env_id", "seed", "total_timesteps", "detector", "method", "ocap", "ocmr", "drop_prob"}
 
 
+def test_the_published_paper_run_used_todays_defaults():
+    for run in results("paper/*/result.json"):
+        assert set(ocarl_ppo.changes(ocarl_ppo.Args(**run["args"]), ocarl_ppo.parse_args([]))) == {"total_timesteps"}
+
+
 def test_the_published_report_follows_from_the_results():
-    folders = [f"results/{name}" for name in ("quick", "ablations", "crafter", "focus")]
+    folders = [f"results/{name}" for name in ("quick", "ablations", "paper", "crafter", "focus")]
     for path in (path for folder in folders for path in (ROOT / folder).glob("*/result.json")):
         path.parent.relative_to(ROOT).mkdir(parents=True)
         shutil.copy(path, path.relative_to(ROOT))
