@@ -78,6 +78,12 @@ def search():
         yield NAMES[name], *(shown(run["eval"][Z4C4]) for run in runs)
 
 
+def stalled_seed():
+    for pattern in (f"quick/{Z4C4}__ocarl_ppo__3/result.json", "search/ocarl_ppo__seed3__*/result.json"):
+        (run,) = results(pattern)
+        yield run["args"]["learning_rate"], shown(run["eval"][Z4C4])
+
+
 def crafter_detector():
     found = results("detectors/crafter-seed1/result.json")[0]["discovery"]
     for kind, count in list(found["objects_per_frame"].items())[1:]:
@@ -101,7 +107,7 @@ def line(row):
 
 
 PAGES = {headline: "README.md", minigrid: "docs/your-own-game.md", speed: "docs/performance.md"}
-PAGES |= dict.fromkeys([quick, paper, behaviour, hunter_detectors, search], "docs/results.md")
+PAGES |= dict.fromkeys([quick, paper, behaviour, stalled_seed, hunter_detectors, search], "docs/results.md")
 PAGES |= {crafter_detector: "docs/crafter.md", models: "docs/focus.md"}
 
 
