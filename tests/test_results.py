@@ -84,6 +84,13 @@ def stalled_seed():
         yield run["args"]["learning_rate"], shown(run["eval"][Z4C4])
 
 
+def category_input():
+    patterns = "quick/Hunter-Z4C0-Z0C4-v0__ocarl_ppo__*", "search/ocarl_ppo__seed*__category-input"
+    for pattern in patterns:
+        runs = results(f"{pattern}/result.json")
+        yield "yes" if runs[0]["args"]["category_input"] else "no", *(shown(run["eval"][Z4C4]) for run in runs)
+
+
 def crafter_detector():
     found = results("detectors/crafter-seed1/result.json")[0]["discovery"]
     for kind, count in list(found["objects_per_frame"].items())[1:]:
@@ -107,7 +114,8 @@ def line(row):
 
 
 PAGES = {headline: "README.md", minigrid: "docs/your-own-game.md", speed: "docs/performance.md"}
-PAGES |= dict.fromkeys([quick, paper, behaviour, stalled_seed, hunter_detectors, search], "docs/results.md")
+PAGES |= dict.fromkeys([quick, paper, hunter_detectors, search], "docs/results.md")
+PAGES |= dict.fromkeys([behaviour, category_input, stalled_seed], "docs/results.md")
 PAGES |= {crafter_detector: "docs/crafter.md", models: "docs/focus.md"}
 
 
