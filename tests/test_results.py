@@ -79,7 +79,7 @@ def search():
 
 
 def stalled_seed():
-    for pattern in (f"quick/{Z4C4}__ocarl_ppo__3/result.json", "search/ocarl_ppo__seed3__*/result.json"):
+    for pattern in (f"quick/{Z4C4}__ocarl_ppo__3/result.json", "search/ocarl_ppo__seed3__lr*/result.json"):
         (run,) = results(pattern)
         yield run["args"]["learning_rate"], shown(run["eval"][Z4C4])
 
