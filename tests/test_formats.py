@@ -6,10 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
+import cnn_ppo
 import focus_dreamer
 import hunter_env
 import ocarl_ppo
-from helpers import ROOT, agent_of, checkpoint, result
+import rrl_ppo
+import smorl_ppo
+import space_pretrain
+from helpers import ROOT, agent_of, checkpoint, curves, result
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format1"
 FRAMES = torch.from_numpy(hunter_env.TILES[torch.arange(64).view(8, 8) % 7 % 5].swapaxes(1, 2).reshape(1, 64, 64, 3))
@@ -41,6 +45,24 @@ def test_the_checkpoint_resumes(run, capsys):
     run("checkpoint.pt")
     ocarl_ppo.main(FLAGS.split())
     assert "Resuming at step 32" in capsys.readouterr().out and checkpoint()["step"] == result()["steps"] == 64
+
+
+@pytest.mark.parametrize(("script", "value"), [(rrl_ppo, 0.12144), (smorl_ppo, 0.26832), (cnn_ppo, -0.02581)])
+def test_a_baselines_stopped_run_computes_what_it_did_and_resumes(script, value, capsys):
+    shutil.unpack_archive(FIXTURES / f"{script.SCRIPT}-stopped.zip")
+    agent = agent_of(script, "--eval-only --run-dir run")
+    agent.load_state_dict(checkpoint()["agent"])
+    assert agent(*agent.perceive(FRAMES))[1].item() == pytest.approx(value, abs=1e-4)
+    script.main(FLAGS.split())
+    assert "Resuming at step 32" in capsys.readouterr().out and result()["steps"] == 64
+    assert [step for step, _ in curves()["losses/entropy"]] == [32, 64]
+
+
+def test_a_stopped_detector_run_resumes(capsys):
+    shutil.unpack_archive(FIXTURES / "space_pretrain-stopped.zip")
+    space_pretrain.main("--num-frames 500 --train-steps 150 --device cpu --run-dir run".split())
+    assert "Resuming at step 50" in capsys.readouterr().out
+    assert [step for step, _ in result()["curve"]] == [50, 100, 150]
 
 
 def test_the_result_marks_its_run_as_finished(run):
