@@ -265,7 +265,7 @@ for seed in $all_seeds; do # seed by seed, so that an early stop leaves a whole 
             training focus_dreamer "$method" --method "$method" && add
           elif [ -z "$have_random" ]; then # one seed of it is plenty
             training crafter_random '' && have_random=1
-            chain="step $(quoted "$folder" "$python" "$here/results/scripts/crafter_random.py" --seed "$seed" \
+            chain="step $(quoted "$folder" "$python" "$here/tools/crafter_random.py" --seed "$seed" \
               --total-timesteps "$steps" --run-dir "$folder")" && add
           fi
           ;;

@@ -1,4 +1,4 @@
-"""results/scripts/behaviour.py, on agents whose behaviour is known."""
+"""tools/behaviour.py, on agents whose behaviour is known."""
 
 import json
 import runpy
@@ -10,7 +10,7 @@ import torch
 import ocarl_ppo
 from helpers import ROOT, checkpoint, tiny
 
-main = runpy.run_path(ROOT / "results/scripts/behaviour.py")["main"]
+main = runpy.run_path(ROOT / "tools/behaviour.py")["main"]
 
 
 @pytest.mark.parametrize(("action", "shots"), [(4, 0), (5, 1)])

@@ -1,6 +1,6 @@
 """A random policy on Crafter, under the protocol of a training run: the same steps, envs and episode statistics.
 
-python results/scripts/crafter_random.py --seed 1
+python tools/crafter_random.py --seed 1
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tyro
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import hunter_env
 
 

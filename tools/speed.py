@@ -1,6 +1,6 @@
 """The figures of docs/performance.md. Run it on an idle machine; each pair is measured side by side, on one thread.
 
-pip install stable-baselines3==2.9.2 && python results/scripts/speed.py
+pip install stable-baselines3==2.9.2 && python tools/speed.py
 """
 
 import contextlib
@@ -25,7 +25,7 @@ import tyro
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import cnn_ppo
 import hunter_env
 import ocarl_ppo

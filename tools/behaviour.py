@@ -1,6 +1,6 @@
 """What a trained OCARL agent does on Hunter: whether a failure lies in its labels, its skills or its choice of them.
 
-python results/scripts/behaviour.py --run-dir runs/benchmark/quick/Hunter-Z4C0-Z0C4-v0__ocarl_ppo__1
+python tools/behaviour.py --run-dir runs/benchmark/quick/Hunter-Z4C0-Z0C4-v0__ocarl_ppo__1
 """
 
 import json
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import tyro
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import hunter_env
 import ocarl_ppo
 
