@@ -7,6 +7,16 @@
 Every game shows 64x64 RGB frames, takes discrete actions and starts its next episode in the step that ends the last.
 Hunter and Crafter put the true kind of each tile in `info["grid"]`, for scoring only. The rules are in docs/games.md.
 This is the one file that the scripts share, and it never imports torch.
+
+Contents:
+    1. Hunter                   HunterVectorEnv, whose `advance` is the rules; HunterEnv
+    2. Yardsticks on Hunter     the blind and scripted policies; scores against the true grid
+    3. Crafter                  CrafterEnv, CrafterVectorEnv, Achievements
+    4. Any Gymnasium game       PixelGame
+    5. From an id to a game     Game, game_for, make_envs
+    6. Evaluation               evaluate, reference_returns
+    7. Filming                  Film, draw_view
+    8. Training episodes        Episodes
 """
 
 import contextlib
@@ -14,6 +24,7 @@ import functools
 import importlib.util
 import itertools
 import json
+import math
 import multiprocessing.util
 import os
 import re
@@ -21,6 +32,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +53,20 @@ class GameError(ValueError):
     """A game cannot be made or cannot go on. The message is one line, written for the user."""
 
 
-# ---------------------------------------------------------------------------------------------------------------- Ids
+# ------------------------------------------------------------------------------------------------------------ 1. Hunter
 
 PAPER_TASKS = tuple(f"Hunter-{task}-v0" for task in ("Z1C0-Z0C1", "Z1C1", "Z4C0-Z0C4", "Z4C4", "Z4C0", "Z0C4"))
+HUNTER_KINDS = ("background", "zombie", "hunter", "cow", "wall")
+EMPTY, ZOMBIE, HUNTER, COW, WALL = range(5)
+UP, DOWN, LEFT, RIGHT = range(4)
+MOVE, SHOOT = 1, 5  # action 0 waits, MOVE + direction moves, SHOOT + direction shoots
+NUM_ACTIONS = 9
+MAX_STEPS = 64
+BOARD = 8  # cells across the board
+CELLS = BOARD * BOARD  # cell = BOARD * row + column
+TILE = 8  # pixels across a cell
 MAX_CREATURES = 49  # 64 cells, less the hunter and up to 14 walls
+CLEAR_BONUS = 5.0
 
 
 def hunter_tasks(env_id: str) -> list[tuple[int, int]]:
@@ -61,45 +83,18 @@ def hunter_tasks(env_id: str) -> list[tuple[int, int]]:
     return tasks
 
 
-def is_hunter(env_id: str) -> bool:
-    """Whether the id is meant for Hunter, rightly spelled or not."""
-    return bool(re.match(r"(hunter_env:)?hunter(?![a-z]|[\w.]*:)", env_id, re.IGNORECASE))
-
-
-def canonical_id(env_id: str) -> str:
-    """The spelling under which results are stored: hyphenated for Hunter, as given for other games."""
-    if not is_hunter(env_id):
-        return env_id
-    return "-".join(["Hunter", *(f"Z{zombies}C{cows}" for zombies, cows in hunter_tasks(env_id)), "v0"])
-
-
-def game_of(env_id: str) -> str:
-    """The name up to its first hyphen (Hunter, Crafter, MiniGrid). The tasks of one game can share a detector."""
-    return env_id.rpartition(":")[2].partition("-")[0]
-
-
-# ------------------------------------------------------------------------------------------------------------- Hunter
-
-HUNTER_KINDS = ("background", "zombie", "hunter", "cow", "wall")
-EMPTY, ZOMBIE, HUNTER, COW, WALL = range(5)
-UP, DOWN, LEFT, RIGHT = range(4)  # action 0 waits, 1 + direction moves, 5 + direction shoots
-NUM_ACTIONS = 9
-MAX_STEPS = 64
-
-
 def _rays() -> np.ndarray:
-    """(cell, direction, cell) bool: the cells from one cell, itself left out, to the edge. Cell = 8 * row + column."""
-    rows, columns = np.divmod(np.arange(64), 8)
+    """(cell, direction, cell) bool: the cells from one cell, itself left out, to the edge."""
+    rows, columns = np.divmod(np.arange(CELLS), BOARD)
     down, right = rows - rows[:, None], columns - columns[:, None]
     vertical, horizontal = right == 0, down == 0
-    return np.stack(
-        [vertical & (down < 0), vertical & (down > 0), horizontal & (right < 0), horizontal & (right > 0)], 1
-    )
+    rays = [vertical & (down < 0), vertical & (down > 0), horizontal & (right < 0), horizontal & (right > 0)]
+    return np.stack(rays, 1)
 
 
 RAYS = _rays()
 # (cell, direction) -> the next cell. Stepping off the board leads back to the same cell, so nothing moves.
-NEIGHBOUR = np.arange(64)[:, None] + RAYS.any(2) * np.array([-8, 8, -1, 1])
+NEIGHBOUR = np.arange(CELLS)[:, None] + RAYS.any(2) * np.array([-BOARD, BOARD, -1, 1])
 
 
 def _layouts() -> np.ndarray:
@@ -108,7 +103,7 @@ def _layouts() -> np.ndarray:
     for a_row, a_column, a_way, b_row, b_column, b_way in itertools.product(
         (1, 2), (1, 2), range(4), (4, 5, 6), (4, 5, 6), range(4)
     ):
-        walls = (RAYS[8 * a_row + a_column, a_way] | RAYS[8 * b_row + b_column, b_way]).reshape(8, 8)
+        walls = (RAYS[BOARD * a_row + a_column, a_way] | RAYS[BOARD * b_row + b_column, b_way]).reshape(BOARD, BOARD)
         walls[a_row, a_column] = walls[b_row, b_column] = True
         if (a_way, b_way) == (DOWN, LEFT):  # these two would seal off a corner
             walls[b_row, :a_column] = False
@@ -123,7 +118,7 @@ def _tiles() -> np.ndarray:
     sprites = []
     for name in ("sand", "zombie", "player", "cow", "stone"):
         with Image.open(crafter.constants.root / "assets" / f"{name}.png") as image:
-            sprites.append(np.array(image.convert("RGBA").resize((8, 8), Image.Resampling.LANCZOS), float))
+            sprites.append(np.array(image.convert("RGBA").resize((TILE, TILE), Image.Resampling.LANCZOS), float))
     rgb, alpha = np.array(sprites)[..., :3], np.array(sprites)[..., 3:] / 255
     return (alpha * rgb + (1 - alpha) * rgb[EMPTY]).astype(np.uint8)
 
@@ -134,13 +129,14 @@ TILES = _tiles()
 
 def draw(grids: np.ndarray) -> np.ndarray:
     """Grids (N, 8, 8) -> new frames (N, 64, 64, 3), gathered in one pass, a tile's line of pixels at a time."""
-    lines = 8 * grids[:, :, None, :] + np.arange(8, dtype=np.uint8)[:, None]  # (N, row, line, column)
-    return TILES.reshape(-1, 8 * 3).take(lines, axis=0).reshape(-1, *FRAME_SHAPE)
+    lines = TILE * grids[:, :, None, :] + np.arange(TILE, dtype=np.uint8)[:, None]  # (N, row, line, column)
+    return TILES.reshape(-1, TILE * 3).take(lines, axis=0).reshape(-1, *FRAME_SHAPE)
 
 
 def read_grids(frames: np.ndarray) -> np.ndarray:
     """Hunter frames (..., 64, 64, 3) -> the true grids (..., 8, 8). A tile's centre pixel tells its kind."""
-    return (frames[..., 4::8, 4::8, None, :] == TILES[:, 4, 4]).all(-1).argmax(-1)
+    middle = TILE // 2
+    return (frames[..., middle::TILE, middle::TILE, None, :] == TILES[:, middle, middle]).all(-1).argmax(-1)
 
 
 class HunterVectorEnv(VectorEnv):
@@ -154,7 +150,7 @@ class HunterVectorEnv(VectorEnv):
         self.single_observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.single_action_space = gym.spaces.Discrete(NUM_ACTIONS)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self.grid = np.zeros((num_envs, 8, 8), np.uint8)  # the true kinds; write to it to set up a board
+        self.grid = np.zeros((num_envs, BOARD, BOARD), np.uint8)  # the true kinds; write to it to set up a board
         self.steps = np.zeros(num_envs, np.int64)
 
     @functools.cached_property
@@ -182,22 +178,26 @@ class HunterVectorEnv(VectorEnv):
     def advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The rules: one step on every board, with no reset. Returns rewards, terminated, truncated and cleared."""
         actions = np.asarray(actions)
-        if actions.shape != (self.num_envs,) or actions.dtype.kind not in "iu" or ((actions < 0) | (actions > 8)).any():
+        whole = actions.shape == (self.num_envs,) and actions.dtype.kind in "iu"
+        if not whole or actions.min() < 0 or actions.max() >= NUM_ACTIONS:
             raise GameError(f"Hunter takes {self.num_envs} whole-number actions from 0 to 8, not {actions.tolist()}")
-        cells, boards = self.grid.reshape(-1, 64), np.arange(self.num_envs)
-        here, way = (cells == HUNTER).argmax(1), (actions + 3) % 4
+        cells, boards = self.grid.reshape(-1, CELLS), np.arange(self.num_envs)
+        here = (cells == HUNTER).argmax(1)
+        shoots = actions >= SHOOT
+        moves = (actions >= MOVE) & ~shoots
+        way = (actions - MOVE) % 4
         if (cells[boards, here] != HUNTER).any():
             raise GameError("a board has no hunter: call reset() before step()")
 
         # The hunter moves...
-        there = np.where((actions >= 1) & (actions <= 4), NEIGHBOUR[here, way], here)
+        there = np.where(moves, NEIGHBOUR[here, way], here)
         met = cells[boards, there]
         eaten, bites = met == COW, (met == ZOMBIE).astype(np.int64)
         cells[boards, here] = EMPTY
         cells[boards, np.where(eaten | (met == EMPTY), there, here)] = HUNTER
 
         # ...or shoots, through everything.
-        shot = (actions >= 5)[:, None] & RAYS[here, way] & (cells == ZOMBIE)
+        shot = shoots[:, None] & RAYS[here, way] & (cells == ZOMBIE)
         cells[shot] = EMPTY
 
         # The zombies of a board move one after another, in random order; the boards move together.
@@ -216,20 +216,27 @@ class HunterVectorEnv(VectorEnv):
         self.steps += 1
         cleared = ~((cells == ZOMBIE) | (cells == COW)).any(1)
         terminated = cleared | (bites > 0)
-        rewards = 5.0 * cleared + eaten + shot.sum(1) - bites
+        rewards = CLEAR_BONUS * cleared + eaten + shot.sum(1) - bites
         return rewards, terminated, (self.steps >= MAX_STEPS) & ~terminated, cleared
 
     def render(self) -> Any:
         return tuple(draw(self.grid))
+
+    def state_dict(self) -> Info:
+        return {"grid": self.grid.tolist(), "ages": self.steps.tolist(), "rng": self.np_random.bit_generator.state}
+
+    def load_state_dict(self, state: Info) -> None:
+        self.grid[:], self.steps[:] = state["grid"], state["ages"]
+        self.np_random.bit_generator.state = state["rng"]
 
     def _deal(self, boards: np.ndarray) -> None:
         """Start new episodes on these boards."""
         rng, count = self.np_random, len(boards)
         walls = LAYOUTS[rng.integers(len(LAYOUTS), size=count)]
         zombies, cows = self.tasks[rng.integers(len(self.tasks), size=count)].T[..., None]
-        rank = (rng.random((count, 64)) + walls).argsort(1).argsort(1)  # the free cells in random order, walls last
+        rank = (rng.random((count, CELLS)) + walls).argsort(1).argsort(1)  # the free cells in random order, walls last
         kinds = np.select([walls, rank == 0, rank <= zombies, rank <= zombies + cows], [WALL, HUNTER, ZOMBIE, COW])
-        self.grid[boards], self.steps[boards] = kinds.reshape(-1, 8, 8), 0
+        self.grid[boards], self.steps[boards] = kinds.reshape(-1, BOARD, BOARD), 0
 
     def _info(self) -> Info:
         return {"grid": self.grid.copy(), "_grid": np.ones(self.num_envs, bool)}
@@ -263,7 +270,97 @@ class HunterEnv(gym.Env):
         return draw(self.boards.grid)[0] if self.render_mode else None
 
 
-# ------------------------------------------------------------------------------------------------------------ Crafter
+# ---------------------------------------------------------------------------------------------- 2. Yardsticks on Hunter
+
+
+def blind_policy(seed: int = 0) -> Policy:
+    """A Hunter policy that shoots at random. A return below its own shows no use of the picture."""
+    rng = np.random.default_rng(seed)
+    return lambda frames: rng.integers(SHOOT, NUM_ACTIONS, size=len(frames))
+
+
+def scripted_policy(frames: np.ndarray) -> np.ndarray:
+    """Near-perfect Hunter: shoot what is in line, else take the shortest safe way to a cow or a line of fire."""
+    return _scripted_actions(read_grids(frames))
+
+
+def _scripted_actions(grids: np.ndarray) -> np.ndarray:
+    cells = grids.reshape(-1, CELLS)
+    boards, here, zombies = np.arange(len(cells)), (cells == HUNTER).argmax(1), cells == ZOMBIE
+    adjacent = zombies[boards[:, None], NEIGHBOUR[here]]  # (N, direction): these could bite next, so they go first
+    in_line = (RAYS[here] & zombies[:, None]).sum(2) + 8 * adjacent
+
+    free = ~zombies & (cells != WALL)
+    safe = free & ~zombies[:, NEIGHBOUR].any(2)
+    goal = safe & ((cells == COW) | (zombies.astype(np.float32) @ RAYS.any(1).astype(np.float32) > 0))
+    distance = np.where(goal, 0, CELLS)
+    while True:  # breadth-first, on all boards at once
+        nearer = np.where(safe, np.minimum(distance, distance[:, NEIGHBOUR].min(2) + 1), distance)
+        if (nearer == distance).all():
+            break
+        distance = nearer
+    options = np.column_stack([here, NEIGHBOUR[here]])  # where actions 0 to 4 lead
+    cost = (distance + 100 * ~safe + 1000 * ~free)[boards[:, None], options]
+    return np.where(in_line.any(1), SHOOT + in_line.argmax(1), cost.argmin(1))
+
+
+def _hunter_references(env_id: str, episodes: int) -> dict[str, float]:
+    """What `evaluate` gives the random, blind and scripted policies, found without drawing a frame."""
+    policies = {"random": random_policy(), "blind": blind_policy(), "scripted": _scripted_actions}
+    totals = dict.fromkeys(policies, 0.0)
+    for (name, policy), first in itertools.product(policies.items(), range(0, episodes, HUNTER_BATCH)):
+        count = min(HUNTER_BATCH, episodes - first)
+        envs = HunterVectorEnv(env_id, count)
+        envs.reset(seed=EVAL_SEED + first)
+        playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
+        while playing.any():
+            actions[playing] = policy(envs.grid[playing])
+            rewards, terminated, truncated, _ = envs.advance(actions)
+            totals[name] += float(rewards[playing].sum())
+            envs._deal(np.flatnonzero(terminated | truncated))  # as `step` does, so that the random numbers agree
+            playing &= ~(terminated | truncated)
+    return {name: total / episodes for name, total in totals.items()}
+
+
+def count_interactions(policy: Policy, env_id: str, episodes: int, watch: Watcher | None = None) -> Info:
+    """What a policy does to Hunter's objects in the episodes that `evaluate` plays: means per episode."""
+    totals = dict.fromkeys(("steps", "cows_eaten", "zombies_shot", "cells_visited"), 0)
+    visited = np.zeros((0, BOARD, BOARD), bool)
+
+    def count(before: np.ndarray, after: np.ndarray, done: np.ndarray) -> None:
+        nonlocal visited
+        was, now = read_grids(before), read_grids(after)
+        visited = (visited if len(visited) else was == HUNTER) | (now == HUNTER)
+        gone = [(was == kind).sum() - (now == kind).sum() for kind in (COW, ZOMBIE)]
+        for name, more in zip(totals, [len(done), *gone, visited[done].sum()], strict=True):
+            totals[name] += int(more)
+        visited = visited[~done]
+        if watch:
+            watch(before, after, done)
+
+    hunter_tasks(env_id)
+    evaluate(policy, env_id, episodes, watch=count)
+    return {name: total / episodes for name, total in totals.items()}
+
+
+def overlap(guess: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> Info:
+    """Kind -> the intersection over union of Hunter grids (T, N, 8, 8), pooled, with its standard error over the N."""
+    scores: Info = {}
+    for kind, name in enumerate(HUNTER_KINDS[1:], 1):
+        a, b = ((grids == kind) & counts[..., None, None] for grids in (guess, truth))
+        both, either = (a & b).sum((0, 2, 3)), (a | b).sum((0, 2, 3))
+        if either.any():
+            iou = both.sum() / either.sum()
+            scores[name] = {"mean": float(iou), "se": float(np.linalg.norm(both - iou * either) / either.sum())}
+    return scores
+
+
+def _hunters_attention(frames: np.ndarray, attention: np.ndarray) -> np.ndarray:
+    hunter = (read_grids(frames) == HUNTER).reshape(-1, CELLS).argmax(1)
+    return attention[np.arange(len(frames)), :, hunter]
+
+
+# ----------------------------------------------------------------------------------------------------------- 3. Crafter
 
 CRAFTER_KINDS = ("void", *crafter.constants.materials, "player", "cow", "zombie", "skeleton", "arrow", "plant")
 ACHIEVEMENTS = tuple(crafter.constants.achievements)
@@ -340,11 +437,6 @@ class CrafterEnv(gym.Env):
         return {"grid": _window(semantic, self.game._player.pos).T.copy()}
 
 
-def crafter_score(success_rates: Sequence[float]) -> float:
-    """Crafter's score: the geometric mean of 1 + each success rate in percent, less 1."""
-    return float(np.expm1(np.log1p(success_rates).mean()))
-
-
 def _crafter_worker() -> gym.Env:
     """Leave Ctrl-C and SIGTERM to the parent, which needs its workers until it has saved; never outlive it."""
     parent = multiprocessing.parent_process()
@@ -396,7 +488,52 @@ class CrafterVectorEnv(AsyncVectorEnv):
             raise GameError("a Crafter worker process died (killed, or out of memory?)") from error
 
 
-# ------------------------------------------------------------------------------------------------- Any Gymnasium game
+def crafter_score(success_rates: Sequence[float]) -> float:
+    """Crafter's score: the geometric mean of 1 + each success rate in percent, less 1."""
+    return float(np.expm1(np.log1p(success_rates).mean()))
+
+
+class Achievements:
+    """Crafter's statistics over a whole run and over its final window. `stats_file` gets each episode, as Crafter's."""
+
+    SPANS = ("all", "final_window")
+
+    def __init__(self, stats_file: Path | None) -> None:
+        self.stats_file = stats_file
+        self.totals = np.zeros((len(self.SPANS), 2 + len(ACHIEVEMENTS)))  # episodes, return, then successes
+
+    def add(self, total: float, length: int, counts: np.ndarray, in_window: bool) -> None:
+        episode = [1, total, *(counts > 0)]
+        self.totals[0] += episode
+        if in_window:
+            self.totals[1] += episode
+        if self.stats_file:
+            named = {f"achievement_{name}": count for name, count in zip(ACHIEVEMENTS, counts.tolist(), strict=True)}
+            with self.stats_file.open("a") as file:
+                file.write(json.dumps({"length": length, "reward": round(total, 1), **named}) + "\n")
+
+    def summary(self) -> Info:
+        summaries: Info = {}
+        for span, (episodes, total, *successes) in zip(self.SPANS, self.totals.tolist(), strict=True):
+            rates = [100 * count / episodes for count in successes] if episodes else []
+            summaries[span] = {
+                "episodes": int(episodes),
+                "return_mean": total / episodes if episodes else None,
+                "score": crafter_score(rates) if episodes else None,
+                "success_rates": dict(zip(ACHIEVEMENTS, rates, strict=False)),
+            }
+        return summaries
+
+    def scalars(self) -> dict[str, float]:
+        scalars: dict[str, float] = {}
+        for span, summary in self.summary().items():
+            if summary["episodes"]:
+                rates = {"score": summary["score"], **summary["success_rates"]}
+                scalars |= {f"crafter_{span}/{name}": rate for name, rate in rates.items()}
+        return scalars
+
+
+# ------------------------------------------------------------------------------------------------ 4. Any Gymnasium game
 
 
 def to_frame(picture: np.ndarray) -> np.ndarray:
@@ -457,6 +594,11 @@ class PixelGame(gym.Wrapper):
 
 
 class _PixelVectorEnv(SyncVectorEnv):
+    """Envs that take turns in this process."""
+
+    def __init__(self, make: Callable[[], gym.Env], num_envs: int) -> None:
+        super().__init__([make] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         return super().reset(seed=_spread(seed, self.num_envs), options=options)
 
@@ -470,7 +612,52 @@ def _spread(seed: Any, count: int) -> Any:
     return np.random.SeedSequence(seed).generate_state(count, np.uint64).tolist() if isinstance(seed, int) else seed
 
 
-# -------------------------------------------------------------------------------------------------------- Making games
+# ---------------------------------------------------------------------------------------------- 5. From an id to a game
+
+HUNTER_BATCH = 500  # boards evaluated side by side
+
+
+@dataclass(frozen=True)
+class Game:
+    """All that differs between the kinds of game. The defaults are those of a game that we know nothing about."""
+
+    make_env: Callable[[str], gym.Env] = PixelGame
+    make_envs: Callable[[str, int], VectorEnv] = lambda env_id, n: _PixelVectorEnv(lambda: PixelGame(env_id), n)
+    make_evaluation_envs: Callable[[str, int], VectorEnv] = lambda env_id, n: _one_episode_each(env_id, n)
+    references: Callable[[str, int], dict[str, float]] = lambda env_id, episodes: _random_reference(env_id, episodes)
+    true_kinds: tuple[tuple[str, ...], int] | None = None  # the names in `info["grid"]`, and a tile's side in pixels
+    test_tasks: tuple[str, ...] = ()  # evaluated beside the training task
+    episodes: int = 50  # of a final evaluation
+    batch: int = 25  # episodes evaluated side by side
+    filmed: int = 2  # episodes in a GIF
+    can_be_cleared: bool = False
+    has_achievements: bool = False
+    whose_attention: str = "mean"  # what a video shows of it: (T, heads, cells, cells) -> (T, heads, cells)
+    attention: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda frames, attention: attention.mean(2)
+
+
+HUNTER_GAME = Game(
+    make_env=HunterEnv,
+    make_envs=HunterVectorEnv,
+    make_evaluation_envs=HunterVectorEnv,
+    references=_hunter_references,
+    true_kinds=(HUNTER_KINDS, TILE),
+    test_tasks=("Hunter-Z4C4-v0",),  # the paper's (Fig. 5)
+    episodes=500,
+    batch=HUNTER_BATCH,
+    filmed=5,
+    can_be_cleared=True,
+    whose_attention="hunter's",
+    attention=_hunters_attention,
+)
+CRAFTER_GAME = Game(
+    make_env=lambda _: CrafterEnv(),
+    make_envs=lambda _, num_envs: CrafterVectorEnv(num_envs),
+    true_kinds=(CRAFTER_KINDS, 7),
+    has_achievements=True,
+    whose_attention="player's",
+    attention=lambda frames, attention: attention[:, :, 3 * BOARD + 3],  # the camera keeps the player in this cell
+)
 
 for _id in PAPER_TASKS:
     if _id not in gym.registry:
@@ -481,24 +668,47 @@ if "Crafter-v0" not in gym.registry:
     gym.register("Crafter-v0", "hunter_env:CrafterEnv")
 
 
+def is_hunter(env_id: str) -> bool:
+    """Whether the id is meant for Hunter, rightly spelled or not."""
+    return bool(re.match(r"(hunter_env:)?hunter(?![a-z]|[\w.]*:)", env_id, re.IGNORECASE))
+
+
 def is_crafter(env_id: str) -> bool:
     return env_id.removeprefix("hunter_env:") == "Crafter-v0"
 
 
+def game_for(env_id: str) -> Game:
+    if is_hunter(env_id):
+        return HUNTER_GAME
+    return CRAFTER_GAME if is_crafter(env_id) else Game()
+
+
+def canonical_id(env_id: str) -> str:
+    """The spelling under which results are stored: hyphenated for Hunter, as given for other games."""
+    if not is_hunter(env_id):
+        return env_id
+    return "-".join(["Hunter", *(f"Z{zombies}C{cows}" for zombies, cows in hunter_tasks(env_id)), "v0"])
+
+
+def game_of(env_id: str) -> str:
+    """The name up to its first hyphen (Hunter, Crafter, MiniGrid). The tasks of one game can share a detector."""
+    return env_id.rpartition(":")[2].partition("-")[0]
+
+
+def file_name(env_id: str) -> str:
+    return re.sub(r"[^\w.-]", "_", env_id)
+
+
 def make_env(env_id: str) -> gym.Env:
     """A single env of any game that `make_envs` serves."""
-    return HunterEnv(env_id) if is_hunter(env_id) else CrafterEnv() if is_crafter(env_id) else PixelGame(env_id)
+    return game_for(env_id).make_env(env_id)
 
 
 def make_envs(env_id: str, num_envs: int) -> VectorEnv:
     """A vector env with same-step autoreset. A frame that it has handed out is never written again."""
     if num_envs < 1:
         raise GameError(f"num_envs must be at least 1, not {num_envs}")
-    if is_hunter(env_id):
-        return HunterVectorEnv(env_id, num_envs)
-    if is_crafter(env_id):
-        return CrafterVectorEnv(num_envs)
-    return _PixelVectorEnv([functools.partial(PixelGame, env_id)] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+    return game_for(env_id).make_envs(env_id, num_envs)
 
 
 def count_actions(env_id: str, *others: str) -> int:
@@ -516,54 +726,76 @@ def count_actions(env_id: str, *others: str) -> int:
 
 def true_kinds(env_id: str) -> tuple[tuple[str, ...], int] | None:
     """The names of the numbers in `info["grid"]` and a tile's side in pixels, or None for a game without a grid."""
-    return (HUNTER_KINDS, 8) if is_hunter(env_id) else (CRAFTER_KINDS, 7) if is_crafter(env_id) else None
+    return game_for(env_id).true_kinds
 
 
-# ------------------------------------------------------------------------------------------------- Reference policies
+def evaluation_ids(env_id: str, given: Sequence[str] = ()) -> tuple[str, ...]:
+    """The ids given, as stored; without any, the training task and its game's test tasks."""
+    return tuple(dict.fromkeys(map(canonical_id, given or [env_id, *game_for(env_id).test_tasks])))
 
 
-def random_policy(num_actions: int = NUM_ACTIONS, seed: int = 0) -> Policy:
-    """A policy that picks every action equally often."""
-    rng = np.random.default_rng(seed)
-    return lambda frames: rng.integers(num_actions, size=len(frames))
+def default_episodes(env_id: str) -> int:
+    return game_for(env_id).episodes
 
 
-def blind_policy(seed: int = 0) -> Policy:
-    """A Hunter policy that shoots at random. A return below its own shows no use of the picture."""
-    rng = np.random.default_rng(seed)
-    return lambda frames: rng.integers(5, 9, size=len(frames))
-
-
-def scripted_policy(frames: np.ndarray) -> np.ndarray:
-    """Near-perfect Hunter: shoot what is in line, else take the shortest safe way to a cow or a line of fire."""
-    return _scripted_actions(read_grids(frames))
-
-
-def _scripted_actions(grids: np.ndarray) -> np.ndarray:
-    cells = grids.reshape(-1, 64)
-    boards, here, zombies = np.arange(len(cells)), (cells == HUNTER).argmax(1), cells == ZOMBIE
-    adjacent = zombies[boards[:, None], NEIGHBOUR[here]]  # (N, direction): these could bite next, so they go first
-    in_line = (RAYS[here] & zombies[:, None]).sum(2) + 8 * adjacent
-
-    free = ~zombies & (cells != WALL)
-    safe = free & ~zombies[:, NEIGHBOUR].any(2)
-    goal = safe & ((cells == COW) | (zombies.astype(np.float32) @ RAYS.any(1).astype(np.float32) > 0))
-    distance = np.where(goal, 0, 64)
-    while True:  # breadth-first, on all boards at once
-        nearer = np.where(safe, np.minimum(distance, distance[:, NEIGHBOUR].min(2) + 1), distance)
-        if (nearer == distance).all():
-            break
-        distance = nearer
-    options = np.column_stack([here, NEIGHBOUR[here]])  # where actions 0 to 4 lead
-    cost = (distance + 100 * ~safe + 1000 * ~free)[boards[:, None], options]
-    return np.where(in_line.any(1), 5 + in_line.argmax(1), cost.argmin(1))
-
-
-# --------------------------------------------------------------------------------------------------------- Evaluation
+# -------------------------------------------------------------------------------------------------------- 6. Evaluation
 
 EVAL_SEED = 2**40  # above any seed that the scripts accept for training
 EVAL_MAX_STEPS = 10_000  # so that a game without a time limit cannot hold up a run
-HUNTER_BATCH = 500  # boards evaluated side by side
+
+
+def evaluate(
+    policy: Policy,
+    env_id: str,
+    episodes: int | None = None,
+    seed: int = EVAL_SEED,
+    gif: str | Path | None = None,
+    view: Callable[[np.ndarray], Info] | None = None,
+    watch: Watcher | None = None,
+) -> Info:
+    """Play fixed episodes to their end: `return_mean`, `return_se`, `episodes` and, for Hunter, `clear_rate`.
+
+    Each env plays exactly one episode; taking the first to finish would favour short ones. The policy is shown the
+    frames of the envs still playing. `watch` is told of each of their steps, so a policy with memory can drop the
+    rows that ended. `gif` and `view` are handed to a `Film`.
+    """
+    if gif:
+        film = Film(env_id, watch)
+        score = evaluate(policy, env_id, episodes, seed, watch=film.watch)
+        film.save(gif, view)
+        return score
+
+    game = game_for(env_id)
+    episodes = game.episodes if episodes is None else episodes
+    if episodes < 1:
+        raise GameError(f"episodes must be at least 1, not {episodes}")
+    returns, cleared = np.zeros(episodes), np.zeros(episodes, bool)
+    for first in range(0, episodes, game.batch):
+        count = min(game.batch, episodes - first)
+        these = slice(first, first + count)
+        with contextlib.closing(game.make_evaluation_envs(env_id, count)) as envs:
+            frames, _ = envs.reset(seed=seed + first)
+            playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
+            for _ in range(EVAL_MAX_STEPS):
+                before = frames[playing]
+                actions[playing] = policy(before)
+                frames, rewards, terminated, truncated, info = envs.step(actions)
+                done = terminated | truncated
+                returns[these] += playing * rewards
+                if game.can_be_cleared and done.any():
+                    cleared[these] |= playing & info["final_info"]["cleared"]
+                if watch:
+                    after = [info["final_obs"][i] if done[i] else frames[i] for i in np.flatnonzero(playing)]
+                    watch(before, np.stack(after), done[playing])
+                playing &= ~done
+                if not playing.any():
+                    break
+    return {
+        "return_mean": float(returns.mean()),
+        "return_se": float(returns.std(ddof=1) / episodes**0.5) if episodes > 1 else None,
+        "episodes": episodes,
+        "clear_rate": float(cleared.mean()) if game.can_be_cleared else None,
+    }
 
 
 class _OneEpisode(gym.Wrapper):
@@ -582,201 +814,25 @@ class _OneEpisode(gym.Wrapper):
         return frame, reward, terminated, truncated, {}
 
 
-def _evaluation_envs(env_id: str, count: int) -> VectorEnv:
-    if is_hunter(env_id):
-        return make_envs(env_id, count)
-    return _PixelVectorEnv([lambda: _OneEpisode(make_env(env_id))] * count, autoreset_mode=AutoresetMode.SAME_STEP)
+def _one_episode_each(env_id: str, count: int) -> VectorEnv:
+    return _PixelVectorEnv(lambda: _OneEpisode(make_env(env_id)), count)
 
 
-def evaluation_ids(env_id: str, given: Sequence[str] = ()) -> tuple[str, ...]:
-    """The ids given, as stored; without any, the training task and, for Hunter, the paper's test task (Fig. 5)."""
-    return tuple(dict.fromkeys(map(canonical_id, given or [env_id, *["Hunter-Z4C4-v0"] * is_hunter(env_id)])))
+def random_policy(num_actions: int = NUM_ACTIONS, seed: int = 0) -> Policy:
+    """A policy that picks every action equally often."""
+    rng = np.random.default_rng(seed)
+    return lambda frames: rng.integers(num_actions, size=len(frames))
 
 
-def default_episodes(env_id: str) -> int:
-    return 500 if is_hunter(env_id) else 50
-
-
-def evaluate(
-    policy: Policy,
-    env_id: str,
-    episodes: int | None = None,
-    seed: int = EVAL_SEED,
-    gif: str | Path | None = None,
-    view: Callable[[np.ndarray], Info] | None = None,
-    watch: Watcher | None = None,
-) -> Info:
-    """Play fixed episodes to their end: `return_mean`, `return_se`, `episodes` and, for Hunter, `clear_rate`.
-
-    Each env plays exactly one episode; taking the first to finish would favour short ones. The policy is shown the
-    frames of the envs still playing. `watch` is told of each of their steps, so a policy with memory can drop the
-    rows that ended. `gif` names a file for the first few episodes; `view` turns their frames into the arguments of
-    `draw_view`, for a second file beside it.
-    """
-    episodes, hunter = default_episodes(env_id) if episodes is None else episodes, is_hunter(env_id)
-    if episodes < 1:
-        raise GameError(f"episodes must be at least 1, not {episodes}")
-    returns, cleared = np.zeros(episodes), np.zeros(episodes, bool)
-    films: list[list[np.ndarray]] = [[] for _ in range(min(episodes, 5 if hunter else 2) if gif else 0)]
-    batch = HUNTER_BATCH if hunter else 25
-    for first in range(0, episodes, batch):
-        count = min(batch, episodes - first)
-        with contextlib.closing(_evaluation_envs(env_id, count)) as envs:
-            frames, _ = envs.reset(seed=seed + first)
-            playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
-            filmed = films[first:]
-            for film, frame in zip(filmed, frames, strict=False):
-                film.append(frame.copy())
-            for _ in range(EVAL_MAX_STEPS):
-                actions[playing] = policy(before := frames[playing])
-                frames, rewards, terminated, truncated, info = envs.step(actions)
-                done = terminated | truncated
-                returns[first : first + count] += playing * rewards
-                if hunter and done.any():
-                    cleared[first : first + count] |= playing & info["final_info"]["cleared"]
-                for i in np.flatnonzero(playing[: len(filmed)]):
-                    filmed[i].extend([info["final_obs"][i]] * 3 if done[i] else [frames[i].copy()])
-                if watch:
-                    after = [info["final_obs"][i] if done[i] else frames[i] for i in np.flatnonzero(playing)]
-                    watch(before, np.stack(after), done[playing])
-                playing &= ~done
-                if not playing.any():
-                    break
-    if gif:
-        save_gif(reel := [frame for film in films for frame in film[:500]], gif)
-        if view:
-            pictures = draw_view(env_id, np.stack(reel), **view(np.stack(reel)))
-            save_gif(pictures, Path(gif).with_stem(f"{Path(gif).stem}-view"), scale=1)
-    return {
-        "return_mean": float(returns.mean()),
-        "return_se": float(returns.std(ddof=1) / episodes**0.5) if episodes > 1 else None,
-        "episodes": episodes,
-        "clear_rate": float(cleared.mean()) if hunter else None,
-    }
+def _random_reference(env_id: str, episodes: int) -> dict[str, float]:
+    return {"random": evaluate(random_policy(count_actions(env_id)), env_id, episodes)["return_mean"]}
 
 
 def reference_returns(env_id: str, episodes: int) -> dict[str, float]:
-    """The mean returns that `evaluate` gives the reference policies. Hunter's are found without drawing a frame."""
-    if not is_hunter(env_id) or episodes < 1:
-        return {"random": evaluate(random_policy(count_actions(env_id)), env_id, episodes)["return_mean"]}
-    policies = {"random": random_policy(), "blind": blind_policy(), "scripted": _scripted_actions}
-    totals = dict.fromkeys(policies, 0.0)
-    for (name, policy), first in itertools.product(policies.items(), range(0, episodes, HUNTER_BATCH)):
-        envs = HunterVectorEnv(env_id, count := min(HUNTER_BATCH, episodes - first))
-        envs.reset(seed=EVAL_SEED + first)
-        playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
-        while playing.any():
-            actions[playing] = policy(envs.grid[playing])
-            rewards, terminated, truncated, _ = envs.advance(actions)
-            totals[name] += float(rewards[playing].sum())
-            envs._deal(np.flatnonzero(terminated | truncated))  # as `step` does, so that the random numbers agree
-            playing &= ~(terminated | truncated)
-    return {name: total / episodes for name, total in totals.items()}
-
-
-def count_interactions(policy: Policy, env_id: str, episodes: int, watch: Watcher | None = None) -> Info:
-    """What a policy does to Hunter's objects in the episodes that `evaluate` plays: means per episode."""
-    totals = dict.fromkeys(("steps", "cows_eaten", "zombies_shot", "cells_visited"), 0)
-    visited = np.zeros((0, 8, 8), bool)
-
-    def count(before: np.ndarray, after: np.ndarray, done: np.ndarray) -> None:
-        nonlocal visited
-        was, now = read_grids(before), read_grids(after)
-        visited = (visited if len(visited) else was == HUNTER) | (now == HUNTER)
-        gone = [(was == kind).sum() - (now == kind).sum() for kind in (COW, ZOMBIE)]
-        for name, more in zip(totals, [len(done), *gone, visited[done].sum()], strict=True):
-            totals[name] += int(more)
-        visited = visited[~done]
-        if watch:
-            watch(before, after, done)
-
-    hunter_tasks(env_id)
-    evaluate(policy, env_id, episodes, watch=count)
-    return {name: total / episodes for name, total in totals.items()}
-
-
-def record_random_play(env_id: str, episodes: int, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first `steps` frames of unseen episodes, the action before each, and whether the episode still runs.
-
-    All three are indexed [step, episode]. Nothing comes before the first frame, so its action is 0.
-    """
-    frames = np.zeros((steps, episodes, *FRAME_SHAPE), np.uint8)
-    actions, running = np.zeros((steps, episodes), np.int64), np.ones((steps, episodes), bool)
-    policy = random_policy(count_actions(env_id))
-    with contextlib.closing(_evaluation_envs(env_id, episodes)) as envs:
-        frames[0] = envs.reset(seed=EVAL_SEED)[0]
-        for t in range(1, steps):
-            actions[t] = policy(frames[t - 1])
-            frames[t], _, terminated, truncated, _ = envs.step(actions[t])
-            running[t] = running[t - 1] & ~terminated & ~truncated
-    return frames, actions, running
-
-
-def overlap(guess: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> Info:
-    """Kind -> the intersection over union of Hunter grids (T, N, 8, 8), pooled, with its standard error over the N."""
-    scores: Info = {}
-    for kind, name in enumerate(HUNTER_KINDS[1:], 1):
-        a, b = ((grids == kind) & counts[..., None, None] for grids in (guess, truth))
-        both, either = (a & b).sum((0, 2, 3)), (a | b).sum((0, 2, 3))
-        if either.any():
-            iou = both.sum() / either.sum()
-            scores[name] = {"mean": float(iou), "se": float(np.linalg.norm(both - iou * either) / either.sum())}
-    return scores
-
-
-def draw_view(
-    env_id: str,
-    frames: np.ndarray,
-    attention: np.ndarray,
-    category: np.ndarray | None = None,
-    names: Sequence[str] = (),
-) -> list[np.ndarray]:
-    """Each frame beside what an agent made of it: `category` (T, 64), and `attention` (T, heads, 64, 64) between cells.
-
-    Each head gets a panel with the player's row of attention, or the mean row in a game whose player is unknown.
-    """
-    if is_hunter(env_id):
-        player = (read_grids(frames) == HUNTER).reshape(-1, 64).argmax(1)
-        whose, looks = "hunter's", attention[np.arange(len(frames)), :, player]
-    elif is_crafter(env_id):
-        whose, looks = "player's", attention[:, :, 8 * 3 + 3]  # the camera keeps the player in this cell
-    else:
-        whose, looks = "mean", attention.mean(2)
-    hues = [ImageColor.getrgb(f"hsv({360 * c // (len(names) - 1)},90%,100%)") for c in range(len(names) - 1)]
-    colours = np.array([(0, 0, 0), *hues])
-
-    def enlarged(cells: np.ndarray) -> np.ndarray:  # (64, channels) -> (64, 64, channels)
-        return cells.reshape(8, 8, -1).repeat(8, 0).repeat(8, 1)
-
-    pictures = []
-    for t, frame in enumerate(frames):
-        panels = {"frame": frame}
-        if category is not None:
-            panels["detected categories"] = 0.35 * frame + 0.65 * enlarged(colours[category[t]])
-        for head, weights in enumerate(looks[t], 1):
-            light = enlarged(weights) ** 0.5  # the root keeps an even spread visible
-            panels[f"{whose} attention, head {head}"] = (0.25 + 0.75 * light) * frame + 60 * light
-        legend = names[1:] if category is not None else ()
-        image = Image.new("RGB", (200 * min(3, len(panels)), 212 * -(-len(panels) // 3) + 14 * -(-len(legend) // 6)))
-        pen = ImageDraw.Draw(image)
-        for i, (title, panel) in enumerate(panels.items()):
-            x, y = 200 * (i % 3) + 4, 212 * (i // 3)
-            image.paste(Image.fromarray(panel.clip(0, 255).astype(np.uint8).repeat(3, 0).repeat(3, 1)), (x, y + 16))
-            pen.text((x, y + 2), title, "white")
-        for c, name in enumerate(legend):
-            pen.text((4 + 100 * (c % 6), y + 212 + 14 * (c // 6)), f"{c + 1} {name}", hues[c])
-        pictures.append(np.array(image))
-    return pictures
-
-
-def save_gif(frames: Sequence[np.ndarray], path: str | Path, scale: int = 4) -> None:
-    images = [Image.fromarray(frame.repeat(scale, 0).repeat(scale, 1)) for frame in frames]
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    images[0].save(path, format="GIF", save_all=True, append_images=images[1:], duration=200, loop=0)
-
-
-def file_name(env_id: str) -> str:
-    return re.sub(r"[^\w.-]", "_", env_id)
+    """The mean returns that `evaluate` gives the game's reference policies."""
+    if episodes < 1:
+        raise GameError(f"episodes must be at least 1, not {episodes}")
+    return game_for(env_id).references(env_id, episodes)
 
 
 def beside_references(scores: Info) -> str:
@@ -792,25 +848,125 @@ def beside_references(scores: Info) -> str:
     return "\n".join(lines)
 
 
-# -------------------------------------------------------------------------------------------------- Training episodes
+def record_random_play(env_id: str, episodes: int, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first `steps` frames of unseen episodes, the action before each, and whether the episode still runs.
+
+    All three are indexed [step, episode]. Nothing comes before the first frame, so its action is 0.
+    """
+    frames = np.zeros((steps, episodes, *FRAME_SHAPE), np.uint8)
+    actions, running = np.zeros((steps, episodes), np.int64), np.ones((steps, episodes), bool)
+    policy = random_policy(count_actions(env_id))
+    with contextlib.closing(game_for(env_id).make_evaluation_envs(env_id, episodes)) as envs:
+        frames[0] = envs.reset(seed=EVAL_SEED)[0]
+        for t in range(1, steps):
+            actions[t] = policy(frames[t - 1])
+            frames[t], _, terminated, truncated, _ = envs.step(actions[t])
+            running[t] = running[t - 1] & ~terminated & ~truncated
+    return frames, actions, running
+
+
+# ----------------------------------------------------------------------------------------------------------- 7. Filming
+
+
+class Film:
+    """Its `watch` keeps the frames of the first few episodes of an evaluation, and tells another watcher too."""
+
+    LONGEST = 500  # frames of one episode
+
+    def __init__(self, env_id: str, other: Watcher | None = None) -> None:
+        self.env_id, self.other = env_id, other
+        self.episodes: list[list[np.ndarray]] = []
+        self.rolling: list[list[np.ndarray]] = []  # those still being played, which are the first rows of each step
+
+    def watch(self, before: np.ndarray, after: np.ndarray, done: np.ndarray) -> None:
+        if not self.episodes:
+            self.episodes = self.rolling = [[frame.copy()] for frame in before[: game_for(self.env_id).filmed]]
+        for row, episode in enumerate(self.rolling):
+            episode += [after[row].copy()] * (3 if done[row] else 1)  # the end lingers
+            del episode[self.LONGEST :]
+        self.rolling = [episode for row, episode in enumerate(self.rolling) if not done[row]]
+        if self.other:
+            self.other(before, after, done)
+
+    def save(self, gif: str | Path, view: Callable[[np.ndarray], Info] | None = None) -> None:
+        """`view` turns the frames into the arguments of `draw_view`, for a second file beside the first."""
+        reel = [frame for episode in self.episodes for frame in episode]
+        save_gif(reel, gif)
+        if view:
+            pictures = draw_view(self.env_id, np.stack(reel), **view(np.stack(reel)))
+            save_gif(pictures, Path(gif).with_stem(f"{Path(gif).stem}-view"), scale=1)
+
+
+def draw_view(
+    env_id: str,
+    frames: np.ndarray,
+    attention: np.ndarray,
+    category: np.ndarray | None = None,
+    names: Sequence[str] = (),
+) -> list[np.ndarray]:
+    """Each frame beside what an agent made of it: `category` (T, 64), and `attention` (T, heads, 64, 64) between cells.
+
+    Each head gets a panel with the player's row of attention, or the mean row in a game whose player is unknown.
+    """
+    game = game_for(env_id)
+    looks = game.attention(frames, attention)
+    hues = [ImageColor.getrgb(f"hsv({360 * c // (len(names) - 1)},90%,100%)") for c in range(len(names) - 1)]
+    colours = np.array([(0, 0, 0), *hues])
+    legend = list(zip(names[1:], hues, strict=True)) if category is not None else []
+
+    def enlarged(cells: np.ndarray) -> np.ndarray:  # (cells, channels) -> (64, 64, channels)
+        return cells.reshape(BOARD, BOARD, -1).repeat(TILE, 0).repeat(TILE, 1)
+
+    pictures = []
+    for t, frame in enumerate(frames):
+        panels = {"frame": frame}
+        if category is not None:
+            panels["detected categories"] = 0.35 * frame + 0.65 * enlarged(colours[category[t]])
+        for head, weights in enumerate(looks[t], 1):
+            light = enlarged(weights) ** 0.5  # the root keeps an even spread visible
+            panels[f"{game.whose_attention} attention, head {head}"] = (0.25 + 0.75 * light) * frame + 60 * light
+        pictures.append(_lay_out(panels, legend))
+    return pictures
+
+
+def _lay_out(panels: dict[str, np.ndarray], legend: Sequence[tuple[str, Any]]) -> np.ndarray:
+    """Titled panels, three to a row, above a legend of names in their colours, six to a row."""
+    width, height, line = 200, 212, 14  # of a panel with its title, and of a line of the legend
+    top_of_legend = height * math.ceil(len(panels) / 3)
+    image = Image.new("RGB", (width * min(3, len(panels)), top_of_legend + line * math.ceil(len(legend) / 6)))
+    pen = ImageDraw.Draw(image)
+    for i, (title, panel) in enumerate(panels.items()):
+        x, y = width * (i % 3) + 4, height * (i // 3)
+        image.paste(Image.fromarray(panel.clip(0, 255).astype(np.uint8).repeat(3, 0).repeat(3, 1)), (x, y + 16))
+        pen.text((x, y + 2), title, "white")
+    for c, (name, colour) in enumerate(legend):
+        pen.text((4 + width // 2 * (c % 6), top_of_legend + line * (c // 6)), f"{c + 1} {name}", colour)
+    return np.array(image)
+
+
+def save_gif(frames: Sequence[np.ndarray], path: str | Path, scale: int = 4) -> None:
+    images = [Image.fromarray(frame.repeat(scale, 0).repeat(scale, 1)) for frame in frames]
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    images[0].save(path, format="GIF", save_all=True, append_images=images[1:], duration=200, loop=0)
+
+
+# ------------------------------------------------------------------------------------------------- 8. Training episodes
 
 
 class Episodes:
-    """Plays the episodes of a training run and keeps their statistics, in memory that does not grow with the run.
-
-    For Crafter it also counts achievements and appends each episode to `stats_file`, in Crafter's own format.
-    """
+    """Plays the episodes of a training run and keeps their statistics, in memory that does not grow with the run."""
 
     CURVE_POINTS = 50
 
     def __init__(self, env_id: str, num_envs: int, total_steps: int, seed: int, stats_file: Path | None = None) -> None:
-        self.envs, self.crafter = make_envs(env_id, num_envs), is_crafter(env_id)
+        self.envs = make_envs(env_id, num_envs)
         self.total_steps, self.seed, self.stats_file = total_steps, seed, stats_file
+        self.achievements = Achievements(stats_file) if game_for(env_id).has_achievements else None
         self.window = max(1, min(1_000_000, total_steps // 10))  # the paper's final window is 1M of 25M steps
-        self.steps, self.under_way = 0, False  # until the episodes are under way, `reset` must come before `step`
+        self.steps = 0
+        self.under_way = False  # until the episodes are under way, `reset` must come before `step`
         self.running = np.zeros((num_envs, 2))  # return and length so far
         self.bins = np.zeros((self.CURVE_POINTS, 2))  # episodes and summed return, by the step at which they ended
-        self.totals = np.zeros((2, 2 + len(ACHIEVEMENTS)))  # whole run, final window: episodes, return, successes
         self.recent: list[list[float]] = []
 
     def reset(self) -> np.ndarray:
@@ -828,67 +984,53 @@ class Episodes:
             self.running[i] = 0
             self.recent.append([total, length])
             self.bins[(min(self.steps, self.total_steps) - 1) * self.CURVE_POINTS // self.total_steps] += 1, total
-            if self.crafter:
-                self._count_achievements(total, int(length), info["final_info"]["achievements"][i])
+            if self.achievements:
+                in_window = self.steps > self.total_steps - self.window
+                self.achievements.add(total, int(length), info["final_info"]["achievements"][i], in_window)
         return frames, rewards, terminated, truncated, info
 
     def scalars(self) -> dict[str, float]:
         """TensorBoard tags and values: means over the episodes that ended since the last call, and Crafter's rates."""
         if not self.recent:
             return {}
-        (total, length), self.recent = np.mean(self.recent, 0).tolist(), []
+        total, length = np.mean(self.recent, 0).tolist()
+        self.recent = []
         scalars = {"charts/episodic_return": total, "charts/episodic_length": length}
-        for span, summary in self._crafter().items():
-            if summary["episodes"]:
-                rates = {"score": summary["score"], **summary["success_rates"]}
-                scalars |= {f"crafter_{span}/{name}": rate for name, rate in rates.items()}
-        return scalars
+        return scalars | (self.achievements.scalars() if self.achievements else {})
 
     def summary(self) -> Info:
         """For result.json: `curve`, a list of [step, mean return], and for Crafter its scores."""
         ends = [(i + 1) * self.total_steps // self.CURVE_POINTS for i in range(self.CURVE_POINTS)]
         curve = [[end, round(total / n, 4)] for end, (n, total) in zip(ends, self.bins.tolist(), strict=True) if n]
-        return {"curve": curve} | ({"crafter": self._crafter()} if self.crafter else {})
+        if not self.achievements:
+            return {"curve": curve}
+        steps = dict(zip(Achievements.SPANS, (self.total_steps, self.window), strict=True))
+        spans = {span: {"steps": steps[span], **found} for span, found in self.achievements.summary().items()}
+        return {"curve": curve, "crafter": spans}
 
     def state_dict(self) -> Info:
         """Plain values only. Hunter's boards are among them; other games cannot be saved in mid-episode."""
-        state = {name: getattr(self, name).tolist() for name in ("running", "bins", "totals")} | {"steps": self.steps}
-        if isinstance(envs := self.envs, HunterVectorEnv):
-            state |= {
-                "grid": envs.grid.tolist(),
-                "ages": envs.steps.tolist(),
-                "rng": envs.np_random.bit_generator.state,
-            }
+        state = {"steps": self.steps, "running": self.running.tolist(), "bins": self.bins.tolist()}
+        state["totals"] = self.totals.tolist()
+        if isinstance(self.envs, HunterVectorEnv):
+            state |= self.envs.state_dict()
         return state
 
     def load_state_dict(self, state: Info) -> None:
         self.steps = state["steps"]
         self.running[:], self.bins[:], self.totals[:] = state["running"], state["bins"], state["totals"]
-        if isinstance(envs := self.envs, HunterVectorEnv):
-            envs.grid[:], envs.steps[:], envs.np_random.bit_generator.state = state["grid"], state["ages"], state["rng"]
+        if isinstance(self.envs, HunterVectorEnv):
+            self.envs.load_state_dict(state)
             self.under_way = self.steps > 0
 
     def close(self) -> None:
         self.envs.close()
 
-    def _count_achievements(self, total: float, length: int, counts: np.ndarray) -> None:
-        in_window = self.steps > self.total_steps - self.window
-        self.totals[: 1 + in_window] += [1, total, *(counts > 0)]
-        if self.stats_file:
-            named = {f"achievement_{name}": count for name, count in zip(ACHIEVEMENTS, counts.tolist(), strict=True)}
-            with self.stats_file.open("a") as file:
-                file.write(json.dumps({"length": length, "reward": round(total, 1), **named}) + "\n")
+    @property
+    def totals(self) -> np.ndarray:
+        """Those of `Achievements`: zeros in a game that has none."""
+        return (self.achievements or Achievements(None)).totals
 
-    def _crafter(self) -> Info:
-        spans = {"all": self.total_steps, "final_window": self.window} if self.crafter else {}
-        summaries: Info = {}
-        for (span, steps), (episodes, total, *successes) in zip(spans.items(), self.totals.tolist(), strict=False):
-            rates = [100 * count / episodes for count in successes] if episodes else []
-            summaries[span] = {
-                "steps": steps,
-                "episodes": int(episodes),
-                "return_mean": total / episodes if episodes else None,
-                "score": crafter_score(rates) if episodes else None,
-                "success_rates": dict(zip(ACHIEVEMENTS, rates, strict=False)),
-            }
-        return summaries
+    @property
+    def crafter(self) -> bool:
+        return self.achievements is not None
