@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tyro
@@ -59,10 +59,8 @@ class Run:
     def __post_init__(self) -> None:
         self.script, self.args = self.result["script"], self.result["args"]
         self.task, self.seed, self.steps = self.args["env_id"], self.args["seed"], self.result["steps"]
-        asked, rollout = (
-            self.args.get("total_timesteps", 0),
-            self.args.get("num_envs", 1) * self.args.get("num_steps", 1),
-        )
+        asked = self.args.get("total_timesteps", 0)
+        rollout = self.args.get("num_envs", 1) * self.args.get("num_steps", 1)
         if 0 <= asked - self.steps < rollout:  # methods round the same budget down differently
             self.steps = asked
         self.settings = {name: x for name, x in self.args.items() if not name.startswith(FREE)}
@@ -80,6 +78,10 @@ class Run:
 
     def score(self, task: str | None = None) -> float | None:
         return self.get("eval", task or self.task, "return_mean")
+
+    def curve(self, tested_on: str | None = None) -> dict[int, float]:
+        """Step -> return, in training or in the evaluations on a task."""
+        return dict((self.get("eval_curves", tested_on) if tested_on else self.get("curve")) or ())
 
     def name(self) -> str:
         name = {"dreamer": "Dreamer", "random": "FOCUS exploring at random"}.get(self.args.get("method"))
@@ -107,7 +109,8 @@ def read_run(path: Path) -> Run | None:
         numbers = [run.seed, run.steps, run.dropped, *(score["return_mean"] for score in result["eval"].values())]
         numbers += [x for curve in curves for point in curve for x in (point[0], point[1])]
         for span in result.get("crafter", {}).values():
-            numbers += [span["return_mean"], span["score"], *span["success_rates"].values()] * bool(span["episodes"])
+            if span["episodes"]:
+                numbers += [span["return_mean"], span["score"], *span["success_rates"].values()]
         if not all(type(x) in (int, float) for x in numbers) or not run.name():
             raise TypeError
     except (json.JSONDecodeError, UnicodeError, AttributeError, LookupError, TypeError):
@@ -166,6 +169,26 @@ def by_task(runs: Iterable[Run]) -> dict[str, list[Run]]:
     return {task: tasks[task] for task in sorted(tasks, key=lambda task: ([*order, task].index(task), task))}
 
 
+class Protocol(NamedTuple):
+    """What the runs of one section share."""
+
+    game: str
+    preset: str
+    steps: int
+
+
+def by_protocol(runs: Iterable[Run]) -> dict[Protocol, list[Run]]:
+    """Hunter first, and longer runs before shorter. Random play has no preset, and so joins those that there are."""
+    groups = group(runs, lambda run: Protocol(hunter_env.game_of(run.task), str(run.args.get("preset", "")), run.steps))
+    for bare in [protocol for protocol in groups if not protocol.preset]:
+        if hosts := [protocol for protocol in groups if protocol.preset and protocol._replace(preset="") == bare]:
+            guests = groups.pop(bare)
+            for host in hosts:
+                groups[host] += guests
+    order = sorted(groups, key=lambda x: (x.game != "Hunter", x.game, -x.steps, x.preset))
+    return {protocol: groups[protocol] for protocol in order}
+
+
 # ----------------------------------------------------------------------------------------------------------- Statistics
 
 
@@ -185,10 +208,13 @@ def summary(values: Iterable[float | None], digits: int = 2, seeds: bool = True)
 
 def interquartile_mean(tasks: Sequence[Sequence[float]]) -> tuple[float, float, float]:
     """The mean of the middle half of all runs, and its 95% interval from resampling the seeds of each task."""
-    rng = np.random.default_rng(0)
-    resampled = np.hstack([rng.choice(scores, (5000, len(scores))) for scores in tasks])
-    low, high = np.percentile(stats.trim_mean(resampled, 0.25, axis=1), [2.5, 97.5])
-    return stats.trim_mean(np.concatenate(tasks), 0.25), low, high
+
+    def statistic(*samples: np.ndarray, axis: int = -1) -> Any:
+        return stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
+
+    samples = [np.resize(scores, 2) if len(scores) == 1 else np.array(scores) for scores in tasks]  # SciPy needs two
+    low, high = stats.bootstrap(samples, statistic, n_resamples=5000, method="percentile", rng=0).confidence_interval
+    return statistic(*map(np.array, tasks)), low, high
 
 
 @functools.cache
@@ -236,14 +262,16 @@ class Section:
             [label, *(summary(value(run) for run in ours if run.task == task) for task in tasks)]
             for label, ours in group(runs).items()
         ]
-        for name in references(runs[0].task) if tested_on is not None else ():
-            rows.append([f"*{name}*", *(f"{references(tested_on or task)[name]:.2f}" for task in tasks)])
+        if tested_on is not None:
+            for name in references(runs[0].task):
+                rows.append([f"*{name}*", *(f"{references(tested_on or task)[name]:.2f}" for task in tasks)])
         self.table(["Trained on", *map(short, tasks)], rows)
 
     def panels(self, name: str, caption: str, count: int, size: tuple[float, float] = (3.3, 3.1)) -> list[Axes]:
         columns, rows = min(count, 4), math.ceil(count / 4)
         figure = Figure((max(6.5, size[0] * columns), size[1] * rows + 0.2), layout="constrained")
-        self.figures[file := f"{self.stem}-{name}.png"] = figure
+        file = f"{self.stem}-{name}.png"
+        self.figures[file] = figure
         self.text(f"![{caption}]({file})")
         return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
@@ -253,15 +281,16 @@ class Section:
         for axes, (task, ours) in zip(self.panels(name, caption, len(tasks)), tasks.items(), strict=True):
             bands = []
             for label, seeds in group(ours).items():
-                curves = [
-                    dict(run.get(*(("eval_curves", tested_on) if tested_on else ("curve",))) or ()) for run in seeds
-                ]
-                steps, colour = sorted(set.intersection(*map(set, curves))), self.colours.get(label, "black")
+                colour = self.colours.get(label, "black")
+                curves = [run.curve(tested_on) for run in seeds]
+                steps = sorted(set.intersection(*map(set, curves)))
                 values = np.array([[curve[step] for step in steps] for curve in curves])
-                for curve in curves if len(curves) > 1 else ():
-                    axes.plot(list(curve), list(curve.values()), color=colour, linewidth=0.5, alpha=0.6)
+                if len(curves) > 1:
+                    for curve in curves:
+                        axes.plot(list(curve), list(curve.values()), color=colour, linewidth=0.5, alpha=0.6)
                 axes.plot(steps, values.mean(0), color=colour, linewidth=1.8, label=label)
-                bands += [(steps, values.mean(0), half_interval(values), colour)] if len(curves) > 2 else []
+                if len(curves) > 2:
+                    bands.append((steps, values.mean(0), half_interval(values), colour))
             draw_references(axes, tested_on or task)
             axes.set_ylim(axes.get_ylim())  # the band of a few seeds can be wider than the game's whole range
             for steps, mean, half, colour in bands:
@@ -306,14 +335,20 @@ def describe(section: Section) -> None:
 
 def comparison(section: Section, runs: list[Run]) -> None:
     hunter = hunter_env.is_hunter(runs[0].task)
-    section.text("### Learning" + " (Fig. 3)" * hunter)
+    section.text("### Learning (Fig. 3)" if hunter else "### Learning")
     section.curves("learning", "Learning curves", runs)
     section.text("The final policy's return on fresh episodes of its training task:")
     section.task_table(runs, Run.score)
     section.text("The mean of the training curve, which is higher for a method that learns sooner:")
     section.task_table(runs, training_mean, tested_on=None)
+    if hunter:
+        over_all_tasks(section, runs)
+
+
+def over_all_tasks(section: Section, runs: list[Run]) -> None:
+    """One figure for each method that ran on all of several Hunter tasks."""
     rows, tasks = [], by_task(runs)
-    for label, ours in group(run for run in runs if run.score() is not None and hunter).items():
+    for label, ours in group(run for run in runs if run.score() is not None).items():
         if 1 < len(tasks) == len(by_task(ours)):
             scores = [[normalised(run.score() or 0, task) for run in seeds] for task, seeds in by_task(ours).items()]
             count = min(map(len, scores))  # a task with more seeds must not weigh more
@@ -363,17 +398,16 @@ def disabled_modules(section: Section, questions: list[Run]) -> None:
     """Table 2, from --eval-only results."""
     tables = group(questions, lambda run: (run.label, run.task))
     tables = {key: runs for key, runs in tables.items() if any(run.args.get("disable_module") for run in runs)}
-    section.text(*["### Disabled modules (Table 2)"] * bool(tables))
+    if tables:
+        section.text("### Disabled modules (Table 2)")
     for (label, task), runs in tables.items():
         columns = dict(sorted(group(runs, lambda run: run.args.get("disable_module") or "").items()))
+        tests = [test for run in runs if run.args.get("disable_module") for test in run.result["eval"]]
         rows = []
-        for test in dict.fromkeys(
-            test for run in runs if run.args.get("disable_module") for test in run.result["eval"]
-        ):
+        for test in dict.fromkeys(tests):
             seeds = [{run.seed: run.score(test) for run in x if run.score(test) is not None} for x in columns.values()]
-            rows.append(
-                [short(test), *(summary(x.values()) for x in seeds), *(f"{x:.2f}" for x in references(test).values())]
-            )
+            yardsticks = [f"{x:.2f}" for x in references(test).values()]
+            rows.append([short(test), *(summary(x.values()) for x in seeds), *yardsticks])
         section.text(f"{label}, trained on {short(task)}:")
         names = [f"{module} disabled" if module else "All modules" for module in columns]
         section.table(["Tested on", *names, *(f"*{name}*" for name in references(task))], rows)
@@ -438,13 +472,13 @@ def focus(section: Section, task: str, runs: list[Run]) -> None:
         "Final return": Run.score,
         "Its s.e. over episodes": at("eval", task, "return_se"),
     }
-    add("The task policy's return" + f" ({lines})" * bool(lines) + ":", columns)
+    add(f"The task policy's return ({lines}):" if lines else "The task policy's return:", columns)
     kinds = hunter_env.HUNTER_KINDS[1:]
     add("The masks' IoU with the true grid:", {x: at("eval", task, "iou", "posterior", x, "mean") for x in kinds})
-    for steps in (1, 5):
+    for steps, ahead in ((1, "1 step"), (5, "5 steps")):
         ways = {"True actions": "open_loop", "Shuffled actions": "shuffled", "Last frame repeated": "repeated"}
         columns = {name: at("eval", task, "iou", f"{way}_{steps}", "hunter", "mean") for name, way in ways.items()}
-        add(f"The hunter's IoU, imagined {steps} step{'s' * (steps > 1)} on from five frames:", columns)
+        add(f"The hunter's IoU, imagined {ahead} on from five frames:", columns)
     keys = {"Explorer": "explorer", "Uniform actions": "uniform", "s.e. of the gap": "gap_se"}
     add("Imagined exploration reward:", {name: at("pretraining", "imagined_reward", x) for name, x in keys.items()}, 3)
     columns = {"Cows an episode": at("pretraining", "interactions", "cows_eaten")}
@@ -471,10 +505,13 @@ def fill(section: Section) -> None:
     if tasks := by_task(run for run in trained if run.ablated):
         runs = [run for run in trained if run.script == "ocarl_ppo" and run.task in tasks and not run.dropped]
         transfer(section, runs, "ablations", "Ablations (Fig. 7)")
-        section.text(*["With parts of OCARL left out, the return on the training task:"] * bool(runs))
         if runs:
+            section.text("With parts of OCARL left out, the return on the training task:")
             section.task_table(runs, Run.score)
     disabled_modules(section, [run for run in section.runs if run.question])
+
+
+# ----------------------------------------------------------------------------------------------------------- The report
 
 
 def write_report(folders: Sequence[Path], out: Path) -> Path:
@@ -484,15 +521,8 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
             raise SystemExit(f"{folder} is not a folder")
     runs, notes = find_runs(folders)
     sections = []
-    protocols = group(runs, lambda run: (hunter_env.game_of(run.task), str(run.args.get("preset", "")), run.steps))
-    for game, _, steps in [
-        key for key in protocols if not key[1]
-    ]:  # random play has no preset: it joins those there are
-        if hosts := [key for key in protocols if key[1] and key[::2] == (game, steps)]:
-            reference = protocols.pop((game, "", steps))
-            protocols |= {key: protocols[key] + reference for key in hosts}
-    for game, preset, steps in sorted(protocols, key=lambda key: (key[0] != "Hunter", key[0], -key[2], key[1])):
-        sections.append(Section(game, preset or "no", steps, label_runs(protocols[game, preset, steps], notes)))
+    for protocol, ours in by_protocol(runs).items():
+        sections.append(Section(protocol.game, protocol.preset or "no", protocol.steps, label_runs(ours, notes)))
         fill(sections[-1])
     for note in notes:
         print(note.replace("`", ""))
@@ -503,7 +533,8 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
     lines += ["A cell gives the mean over seeds ± its 95% interval (Student's t), then each seed; a lone figure is one"]
     lines += ["seed. In a figure, thin lines are seeds and bands are the same intervals, from three seeds on."]
     lines += ["Hunter's random, blind and scripted policies each play 4,000 episodes.", ""]
-    lines += ["## Left out", "", *(f"- {note}" for note in notes), ""] if notes else []
+    if notes:
+        lines += ["## Left out", "", *(f"- {note}" for note in notes), ""]
     out.mkdir(parents=True, exist_ok=True)
     for section in sections:
         lines += section.lines
