@@ -27,6 +27,7 @@ import shlex
 import signal
 import sys
 import time
+import typing
 import zipfile
 import zlib
 from collections import deque
@@ -35,31 +36,43 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import filelock
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 import hunter_env
 
-SCRIPT, FORMAT = Path(__file__).stem, 1  # FORMAT numbers the layout of every file written here
+# ------------------------------------------------------------------------------------------------------------- Settings
 
 
-def whole_number(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
+class Range(NamedTuple):
+    """The values that a flag may take."""
+
+    low: float
+    high: float = 2**31 - 1
+    low_allowed: bool = True
 
 
 Int = Annotated[  # an int flag that also takes 1e6
     int,
-    tyro.constructors.PrimitiveConstructorSpec(1, "INT", whole_number, lambda x: type(x) is int, lambda x: [f"{x}"]),
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="INT",
+        instance_from_str=lambda words: whole_number(words),
+        is_instance=lambda value: type(value) is int,
+        str_from_instance=lambda value: [str(value)],
+    ),
 ]
+Count = Annotated[Int, Range(1)]
+Positive = Annotated[float, Range(0, low_allowed=False)]
+Weight = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
 
 
 @dataclass
@@ -74,33 +87,33 @@ class Args:
 
     env_id: str = "Hunter-Z4C4-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
-    seed: Int = 1  # seeds the weights, the games and the actions
-    total_timesteps: Int = 1_050_000  # steps of all phases together, rounded down to a multiple of --num-envs
-    pretrain_share: float = 1 / 1.05  # the share of those steps that is pre-training; the rest is fine-tuning
-    warmup_share: float = 0.0  # the share, within pre-training, with random actions and only the model learning
-    learning_starts: Int = 2000  # steps before the first update, and again once the replay is emptied
-    train_frequency: Int = 5  # tau: steps between updates
-    num_envs: Int = 5  # games played side by side
-    buffer_size: Int = 500_000  # steps that the replay holds
-    batch_size: Int = 32  # windows in a batch
-    batch_length: Int = 32  # steps in a window
-    num_starts: Int = 1024  # states of the batch from which to imagine
-    horizon: Int = 15  # steps to imagine
-    neighbours: Int = 30  # nearest particles in r_expl
-    learning_rate: float = 3e-4  # Adam's step size for the world model
-    policy_lr: float = 8e-5  # and for the actors and critics
-    gamma: float = 0.99  # discount factor
-    gae_lambda: float = 0.95  # lambda of the lambda-returns
-    ent_coef: float = 3e-3  # weight of the entropy bonus
-    head_coef: float = 1.0  # weight of the reward and continuation losses
-    max_grad_norm: float = 100.0  # gradients are clipped to this norm
+    seed: Annotated[Int, Range(0)] = 1  # seeds the weights, the games and the actions
+    total_timesteps: Count = 1_050_000  # steps of all phases together, rounded down to a multiple of --num-envs
+    pretrain_share: Share = 1 / 1.05  # the share of those steps that is pre-training; the rest is fine-tuning
+    warmup_share: Share = 0.0  # the share, within pre-training, with random actions and only the model learning
+    learning_starts: Count = 2000  # steps before the first update, and again once the replay is emptied
+    train_frequency: Count = 5  # tau: steps between updates
+    num_envs: Count = 5  # games played side by side
+    buffer_size: Count = 500_000  # steps that the replay holds
+    batch_size: Count = 32  # windows in a batch
+    batch_length: Count = 32  # steps in a window
+    num_starts: Count = 1024  # states of the batch from which to imagine
+    horizon: Count = 15  # steps to imagine
+    neighbours: Count = 30  # nearest particles in r_expl
+    learning_rate: Positive = 3e-4  # Adam's step size for the world model
+    policy_lr: Positive = 8e-5  # and for the actors and critics
+    gamma: Share = 0.99  # discount factor
+    gae_lambda: Share = 0.95  # lambda of the lambda-returns
+    ent_coef: Weight = 3e-3  # weight of the entropy bonus
+    head_coef: Weight = 1.0  # weight of the reward and continuation losses
+    max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
 
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
     run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
-    save_every: Int = 10_000  # steps between checkpoints
-    eval_every: Int = 50_000  # steps between evaluations during training, which play a fifth of --eval-episodes
+    save_every: Count = 10_000  # steps between checkpoints
+    eval_every: Count = 50_000  # steps between evaluations during training, which play a fifth of --eval-episodes
     eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
-    eval_episodes: Int | None = None  # episodes a task in the final evaluation; by default 500 for Hunter, else 50
+    eval_episodes: Annotated[Int | None, Range(1, 100_000)] = None  # a task, at the end; 500 for Hunter, else 50
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
 
@@ -111,12 +124,32 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {
-        **{"model": "grid", "total_timesteps": 64_000, "pretrain_share": 0.7, "warmup_share": 0.4},
-        **{"learning_starts": 1024, "train_frequency": 16, "num_envs": 16, "eval_every": 6400},
-        **{"batch_size": 8, "batch_length": 8, "num_starts": 64, "horizon": 4, "gae_lambda": 0.6},
-        **{"learning_rate": 3e-3, "policy_lr": 2e-3, "gamma": 0.9, "ent_coef": 0.015, "head_coef": 40.0},
+        "model": "grid",
+        "total_timesteps": 64_000,
+        "pretrain_share": 0.7,
+        "warmup_share": 0.4,
+        "learning_starts": 1024,
+        "train_frequency": 16,
+        "num_envs": 16,
+        "batch_size": 8,
+        "batch_length": 8,
+        "num_starts": 64,
+        "horizon": 4,
+        "learning_rate": 3e-3,
+        "policy_lr": 2e-3,
+        "gamma": 0.9,
+        "gae_lambda": 0.6,
+        "ent_coef": 0.015,
+        "head_coef": 40.0,
+        "eval_every": 6400,
     },
 }
+
+FRAME = 64  # a frame's side, in pixels
+GRID = 8  # H and W: the cells across a frame
+CELL = FRAME // GRID  # a cell's side, in pixels
+CELLS = GRID * GRID
+PROPRIOCEPTION = 2 * GRID  # the length of q: the hunter's row and its column, each one-hot
 
 
 class Sizes(NamedTuple):
@@ -138,56 +171,82 @@ SIZES = {
 
 # ---------------------------------------------------------------------------- Masks without supervision (OCARL's SPACE)
 
+GLIMPSE = 8  # the side, in pixels, to which every box is resampled
+GLIMPSE_LENGTH = 3 * GLIMPSE**2
+WHAT = 16  # the length of z_what
+TAU = 0.8  # a box holds an object if z_pres is at least this likely
+
 
 class Detector(nn.Module):
     """The inference half of SPACE (Eq. 1): each cell of an 8x8 grid proposes one box. Lengths are in pixels."""
 
     cell_centres: Tensor
+    glimpse_points: Tensor
 
     def __init__(self, num_categories: int, relative: bool = False) -> None:
         super().__init__()
         self.relative = relative
         self.grid = nn.Sequential(
-            *(nn.Conv2d(3, 16, 4, stride=4), nn.GroupNorm(4, 16), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(16, 32, 4, stride=2, padding=1), nn.GroupNorm(8, 32), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(32, 64, 1), nn.GroupNorm(8, 64), nn.ReLU(inplace=True)),
-            nn.Conv2d(64, 11, 1),  # z_pres's logit; the means, then the deviations, of scale (2), shift (2) and depth
+            nn.Conv2d(3, 16, 4, stride=4),
+            nn.GroupNorm(4, 16),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(16, 32, 4, stride=2, padding=1),
+            nn.GroupNorm(8, 32),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(32, 64, 1),
+            nn.GroupNorm(8, 64),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(64, 1 + 5 + 5, 1),  # see `propose`
         )
-        self.what = nn.Sequential(nn.Linear(192, 128), nn.CELU(), nn.Linear(128, 32))  # z_what's means and deviations
-        self.category = nn.Linear(192, num_categories)  # Eq. 2: PCA and the nearest centre, folded into one layer
-        centres = torch.arange(4.0, 64, 8)
-        self.register_buffer("cell_centres", torch.cartesian_prod(centres, centres).flip(1), persistent=False)  # x, y
+        self.what = nn.Sequential(nn.Linear(GLIMPSE_LENGTH, 128), nn.CELU(), nn.Linear(128, 2 * WHAT))  # mean, spread
+        self.category = nn.Linear(GLIMPSE_LENGTH, num_categories)  # Eq. 2: PCA and the nearest centre, as one layer
+        self.register_buffer("cell_centres", FRAME * square_centres(GRID), persistent=False)
+        self.register_buffer("glimpse_points", square_centres(GLIMPSE).T.contiguous() - 0.5, persistent=False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The K surest boxes, surest first, with no sampling. K is just enough for the fullest of the B images.
 
         Returns whether each holds an object (B, K), its centre and size (B, K, 2) and its glimpse (B, K, 192).
         """
-        logit, mean, _ = self.propose(images)
-        probability, cell = logit.sigmoid().sort(dim=1, descending=True, stable=True)
-        present = probability >= 0.8  # tau
+        pres_logit, mean, _ = self.propose(images)
+        probability, cell = pres_logit.sigmoid().sort(dim=1, descending=True, stable=True)
+        present = probability >= TAU
         count = max(1, int(present.sum(1).max()))
-        centre, size = (x.take_along_dim(cell[:, :count, None], 1) for x in self.boxes(mean))
-        return present[:, :count], centre, size, self.crop(images, centre, size)
+        present, cell = present[:, :count], cell[:, :count, None]
+        centre, size = self.boxes(mean)
+        centre, size = centre.take_along_dim(cell, 1), size.take_along_dim(cell, 1)
+        return present, centre, size, self.crop(images, centre, size)
 
     def propose(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        out = self.grid(images).flatten(2).mT  # (B, 64, 11)
-        return 8.8 * out[..., 0].tanh(), out[..., 1:6], out[..., 6:]
+        """For each cell: z_pres's logit, then the means and the raw spreads of scale (2), shift (2) and depth."""
+        pres_logit, mean, raw_std = self.grid(images).flatten(2).mT.split([1, 5, 5], 2)
+        return 8.8 * pres_logit[..., 0].tanh(), mean, raw_std  # SPACE's bound keeps the probability off 0 and 1
 
     def boxes(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        return self.cell_centres + 8 * z[..., 2:4].tanh(), 64 * z[..., :2].sigmoid()
+        """Scale, shift and depth (B, HW, 5) -> centres and sizes (B, HW, 2), as x and y."""
+        scale, shift, _depth = z.split([2, 2, 1], -1)
+        return self.cell_centres + CELL * shift.tanh(), FRAME * scale.sigmoid()
 
     def crop(self, images: Tensor, centre: Tensor, size: Tensor) -> Tensor:
-        """The 8x8 glimpse x_ij of every box, with one `grid_sample` per frame."""
-        points = (centre / 32 - 1)[..., None] + size[..., None] * ((self.cell_centres.T.contiguous() - 32) / 2048)
+        """The glimpse x_ij of every box, with one `grid_sample` per frame."""
+        half = FRAME / 2  # `grid_sample` measures in half frames, from the middle
+        points = (centre / half - 1)[..., None] + size[..., None] * (self.glimpse_points / half)  # (B, K, 2, pixels)
         return F.grid_sample(images, points.mT, align_corners=False).transpose(1, 2).flatten(2)
 
     def appearance(self, images: Tensor, glimpse: Tensor) -> Tensor:
         """What Eq. 2 clusters: the glimpses or, where the light changes, how they differ from the frame's ground."""
         if not self.relative:
             return glimpse
-        ground = images[..., 2::4, 2::4].flatten(2).sort().values[..., 128]  # (B, 3): the median colour
-        return F.normalize(glimpse**2 - ground.repeat_interleave(64, 1)[:, None] ** 2, dim=2)  # squares undo gamma
+        some_pixels = images[..., 2::4, 2::4].flatten(2)
+        median_colour = some_pixels.sort().values[..., some_pixels.shape[2] // 2]  # (B, 3)
+        ground = median_colour.repeat_interleave(GLIMPSE**2, 1)[:, None]
+        return F.normalize(glimpse**2 - ground**2, dim=2)  # squares undo gamma
+
+
+def square_centres(across: int) -> Tensor:
+    """The x and y of each square of a grid laid over the unit square, row by row: (across * across, 2)."""
+    centres = (torch.arange(across) + 0.5) / across
+    return torch.cartesian_prod(centres, centres).flip(1)
 
 
 def to_images(frames: Tensor) -> Tensor:
@@ -195,34 +254,21 @@ def to_images(frames: Tensor) -> Tensor:
     return frames.permute(0, 3, 1, 2).float().div_(255)
 
 
-def label_cells(detector: Detector, images: Tensor, side: int = 8) -> Tensor:
+def label_cells(detector: Detector, images: Tensor, side: int = CELL) -> Tensor:
     """The extended category (Section 3.1) of each cell of `side` pixels, (B, cells): 0 background, else 1 to C."""
     present, centre, _, glimpse = detector(images)
-    category = 1 + detector.category(detector.appearance(images, glimpse)).argmax(2)  # Eq. 2
-    across = 64 // side
-    x, y = (centre / side).long().clamp(0, across - 1).unbind(2)  # a box labels the cell that holds its centre...
-    claim = present * (category + 256 * torch.arange(x.shape[1], 0, -1, device=x.device))  # ...and the surer one wins
-    return claim.new_zeros(len(claim), across**2).scatter_reduce(1, across * y + x, claim, "amax") % 256
+    category = 1 + detector.category(detector.appearance(images, glimpse)).argmax(2)  # Eq. 2, for each box
 
+    # A box lies in the cell that holds its centre.
+    across = FRAME // side
+    column, row = (centre / side).long().clamp(0, across - 1).unbind(2)
+    cell = across * row + column
 
-def find_detector(args: Args) -> dict[str, Any]:
-    """The contents of the detector's file. A run that has begun keeps the copy in its checkpoint."""
-    game, checkpoint = hunter_env.game_of(args.env_id), Path(args.run_dir, "checkpoint.pt")
-    path = Path(args.detector or Path(__file__).resolve().with_name("ocarl_weights") / f"{game.lower()}.pt")
-    if checkpoint.exists():
-        found = load(checkpoint, "checkpoint")["agent"]["_extra_state"]
-        if args.detector and path.exists() and not args.eval_only and load(path, "detector")["id"] != found["id"]:
-            raise SystemExit(f"--detector {path} has changed since {args.run_dir} began: choose another --run-dir")
-    elif args.detector or path.exists():
-        found = load(path, "detector")
-    else:
-        folder = f"runs/detector-{hunter_env.file_name(game)}"
-        command = shlex.join(["python", "space_pretrain.py", "--env-id", args.env_id, "--run-dir", folder])
-        raise SystemExit(f"no detector ships for {game}: run `{command}`, then add `--detector {folder}/detector.pt`")
-    for env_id in (args.env_id, *args.eval_env_ids):
-        if found["game"] not in (None, hunter_env.game_of(env_id)):
-            raise SystemExit(f"the detector {path} was made for {found['game']}, not {env_id}: see space_pretrain.py")
-    return found
+    # Find each cell's surest box, which is its first, and take its category. One more box stands for the background.
+    batch, background = present.shape
+    box = torch.arange(background, device=images.device).float().where(present, background)  # MPS reduces no integers
+    surest = box.new_full((batch, across**2), background).scatter_reduce(1, cell, box, "amin")
+    return F.pad(category, (0, 1)).gather(1, surest.long())
 
 
 # ------------------------------------------------------------------------------------------------------ The world model
@@ -237,7 +283,10 @@ def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
 
 def relu_mlp(*widths: int) -> nn.Sequential:
     """Layers with a ReLU after each. They act on the last axis, and so on each cell alike."""
-    return nn.Sequential(*(x for a, b in itertools.pairwise(widths) for x in (linear(a, b), nn.ReLU(inplace=True))))
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [linear(inputs, outputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
 
 
 class Dense(nn.Sequential):
@@ -254,22 +303,30 @@ class Spread(nn.Module):
 
     def __init__(self, inputs: int, width: int, num_actions: int = 0) -> None:
         super().__init__()
-        self.first, self.second = linear(inputs, width), linear(width, width)
+        self.first = linear(inputs, width)
+        self.second = linear(width, width)
         nn.init.constant_(self.first.bias, -0.5)  # with centred inputs, only cells that stand out send anything
-        start = torch.zeros(8, 15, 15)  # at first a channel reads its own cell, a neighbour, or all cells on one side
-        start[:3, 7, 7] = start[3:6, 7, 8] = start[6:, 7, 8:] = 1
+
+        # At first a channel reads its own cell, a neighbour, or all cells on one side, in each of four directions.
+        middle, span = GRID - 1, 2 * GRID - 1
+        start = torch.zeros(width // 4, span, span)
+        start[:3, middle, middle] = 1
+        start[3:6, middle, middle + 1] = 1
+        start[6:, middle, middle + 1 :] = 1
         self.kernel = nn.Parameter(torch.cat([start.rot90(turns, (1, 2)) for turns in range(4)]).view(width, -1))
         self.gates = nn.Parameter(0.5 + 0.5 * torch.randn(width, num_actions))  # an action lets some channels through
-        cells = torch.cartesian_prod(torch.arange(8), torch.arange(8))
-        rows, columns = (cells[:, None] - cells + 7).unbind(2)
-        self.register_buffer("offsets", (15 * rows + columns).flatten(), persistent=False)
+
+        cells = torch.cartesian_prod(torch.arange(GRID), torch.arange(GRID))
+        rows, columns = (cells[:, None] - cells + middle).unbind(2)  # for each pair of cells, its place in the kernel
+        self.register_buffer("offsets", (span * rows + columns).flatten(), persistent=False)
 
     def forward(self, x: Tensor, action: Tensor | None = None) -> Tensor:
-        """(..., 64, inputs) -> (..., 64, width). As a 64x64 matrix, the convolution trains far faster than `conv2d`."""
+        """(..., cells, inputs) -> (..., cells, width). As a matrix, the convolution trains far faster than `conv2d`."""
         centred = (x - x.mean(-2, keepdim=True)).flatten(0, -2)
         y = torch.addmm(self.first.bias[:, None], self.first.weight, centred.T).relu_()  # channels first
-        y = y.view(len(y), -1, 64) @ self.kernel.index_select(1, self.offsets).view(-1, 64, 64)
-        y = y if action is None else y * (self.gates @ action.flatten(0, -2).T.float())[..., None]
+        y = y.view(len(y), -1, CELLS) @ self.kernel.index_select(1, self.offsets).view(-1, CELLS, CELLS)
+        if action is not None:
+            y = y * (self.gates @ action.flatten(0, -2).T.float())[..., None]
         return self.second(y.flatten(1).T).relu_().view(*x.shape[:-1], -1)
 
 
@@ -278,14 +335,30 @@ class Head(nn.Module):
 
     def __init__(self, sizes: Sizes, outputs: int, gain: float, num_actions: int = 0) -> None:
         super().__init__()
-        s, (before, after) = sizes.categoricals * sizes.classes + sizes.hidden, sizes.head
-        self.cells = (
-            Spread(s, before, num_actions) if sizes.cells > 1 else Dense(relu_mlp(s + num_actions, before, before))
-        )
+        features = sizes.categoricals * sizes.classes + sizes.hidden
+        before, after = sizes.head
+        self.cells: nn.Module
+        if sizes.cells > 1:
+            self.cells = Spread(features, before, num_actions)
+        else:
+            self.cells = Dense(relu_mlp(features + num_actions, before, before))
         self.pooled = nn.Sequential(relu_mlp(before, after, after), linear(after, outputs, gain))
 
     def forward(self, states: Tensor, action: Tensor | None = None) -> Tensor:
         return self.pooled(self.cells(states, action).max(-2).values)
+
+
+def sample_straight_through(probs: Tensor) -> Tensor:
+    """One-hot samples along the last axis, with the gradient of their probabilities."""
+    uniform = torch.rand_like(probs[..., :1])
+    drawn = (probs.detach().cumsum(-1)[..., :-1] < uniform).sum(-1, keepdim=True)
+    zeros_with_gradient = probs - probs.detach()
+    return zeros_with_gradient.scatter_add(-1, drawn, torch.ones_like(uniform))
+
+
+def categorical_kl(q: Tensor, p: Tensor) -> Tensor:
+    """KL(q || p) of (..., cells, categoricals, classes): summed over a state, averaged over states."""
+    return (q * (q / p).log()).sum((-3, -2, -1)).mean()
 
 
 class RSSM(nn.Module):
@@ -293,24 +366,30 @@ class RSSM(nn.Module):
 
     def __init__(self, sizes: Sizes, num_actions: int, embedding: int) -> None:
         super().__init__()
-        self.sizes, z, h = sizes, sizes.categoricals * sizes.classes, sizes.hidden
+        self.sizes = sizes
+        z, h = sizes.categoricals * sizes.classes, sizes.hidden  # their lengths
         self.state_shape = (sizes.cells, z + h)
         self.inputs = Spread(z, h, num_actions) if sizes.cells > 1 else Dense(relu_mlp(z + num_actions, h))
         self.gates = nn.Sequential(linear(2 * h, 3 * h), nn.LayerNorm(3 * h))
         self.prior = nn.Sequential(relu_mlp(h, h), linear(h, z, 1))
-        self.posterior = nn.Sequential(relu_mlp(h + embedding, h), linear(h, z, 1), norm := nn.LayerNorm(z))
-        nn.init.constant_(norm.weight, 2)  # unbounded logits saturate early, with two kinds of object in one class
+        norm = nn.LayerNorm(z)  # unbounded logits saturate early, with two kinds of object in one class
+        nn.init.constant_(norm.weight, 2)
+        self.posterior = nn.Sequential(relu_mlp(h + embedding, h), linear(h, z, 1), norm)
 
     def forward(self, state: Tensor, action: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The state after a one-hot action, and z's distribution: the posterior or, with no frame, the prior."""
         z, h = state[..., : -self.sizes.hidden], state[..., -self.sizes.hidden :]
-        reset, candidate, update = self.gates(torch.cat([self.inputs(z, action), h], 2)).chunk(3, 2)
-        h = h.lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
+        h = self.gru_step(self.inputs(z, action), h)
         probs = self.probs(self.prior(h) if embedding is None else self.posterior(torch.cat([h, embedding], 2)))
-        drawn = (probs.detach().cumsum(-1)[..., :-1] < torch.rand_like(probs[..., :1])).sum(-1, keepdim=True)
-        z = (probs - probs.detach()).scatter_add(-1, drawn, torch.ones_like(probs[..., :1]))  # straight-through
-        z = z.flatten(2) * (4 if self.sizes.categoricals == 1 else 1)  # h would drown a lone 1
+        z = sample_straight_through(probs).flatten(2)
+        if self.sizes.categoricals == 1:
+            z = 4 * z  # h would drown a lone 1
         return torch.cat([z, h], 2), probs
+
+    def gru_step(self, x: Tensor, h: Tensor) -> Tensor:
+        reset, candidate, update = self.gates(torch.cat([x, h], 2)).chunk(3, 2)
+        candidate = (reset.sigmoid() * candidate).tanh()
+        return h.lerp(candidate, (update - 1).sigmoid())  # the - 1 makes it keep h at first
 
     def probs(self, logits: Tensor) -> Tensor:
         floor = 0.001 / self.sizes.cells  # a little of the uniform distribution keeps the KL finite
@@ -319,8 +398,9 @@ class RSSM(nn.Module):
     def kl_loss(self, states: Tensor, posterior: Tensor) -> Tensor:
         """L_KL pulls the prior to the posterior five times as hard as the other way, and neither below one nat."""
         prior = self.probs(self.prior(states[..., -self.sizes.hidden :]))
-        pulls = ((0.5, posterior.detach(), prior), (0.1, posterior, prior.detach()))
-        return torch.stack([w * (q * (q / p).log()).sum((-3, -2, -1)).mean().clamp(min=1) for w, q, p in pulls]).sum()
+        dynamics = categorical_kl(posterior.detach(), prior).clamp(min=1)
+        representation = categorical_kl(posterior, prior.detach()).clamp(min=1)
+        return 0.5 * dynamics + 0.1 * representation
 
 
 class ObjectDecoder(nn.Module):
@@ -328,19 +408,28 @@ class ObjectDecoder(nn.Module):
 
     def __init__(self, sizes: Sizes, num_slots: int, side: int) -> None:
         super().__init__()
-        self.side, (*hidden, latent) = side, sizes.extractor
+        self.side = side
+        *hidden, latent = sizes.extractor
         self.embed = linear(sizes.categoricals * sizes.classes + sizes.hidden, hidden[0])
         self.slots = nn.Parameter(torch.randn(num_slots, 1, hidden[0]))  # the first layer's weights for onehot(k)
         self.extractor = nn.Sequential(nn.ReLU(inplace=True), relu_mlp(*hidden), linear(hidden[-1], latent, 1))
-        if side == 8:
-            self.body = nn.Sequential(nn.Unflatten(1, (64, 8)), relu_mlp(8, 16))
+        if side == CELL:
+            share, features = latent * sizes.cells // CELLS, 16  # each patch decodes its share of o_k
+            self.body = nn.Sequential(nn.Unflatten(1, (CELLS, share)), relu_mlp(share, features))
         else:  # the original's, from a 1x1 map to 64x64 pixels
+            features = 4
             self.body = nn.Sequential(
                 nn.Unflatten(1, (latent, 1, 1)),
-                *(nn.ConvTranspose2d(latent, 192, 5, 2), nn.ELU(), nn.ConvTranspose2d(192, 96, 5, 2), nn.ELU()),
-                *(nn.ConvTranspose2d(96, 48, 6, 2), nn.ELU(), nn.ConvTranspose2d(48, 4, 6, 2)),
+                nn.ConvTranspose2d(latent, 192, 5, stride=2),
+                nn.ELU(),
+                nn.ConvTranspose2d(192, 96, 5, stride=2),
+                nn.ELU(),
+                nn.ConvTranspose2d(96, 48, 6, stride=2),
+                nn.ELU(),
+                nn.ConvTranspose2d(48, features, 6, stride=2),
             )
-        self.mask, self.rgb = (linear(4 if side == 1 else 16, n, 0.1) for n in (1, 3 * side**2))
+        self.mask = linear(features, 1, gain=0.1)
+        self.rgb = linear(features, 3 * side**2, gain=0.1)
 
     def extract(self, states: Tensor, slots: list[int] | slice = slice(None)) -> Tensor:
         """The object latent extractor: states (B, cells, features) -> o (B, K, latent)."""
@@ -349,57 +438,71 @@ class ObjectDecoder(nn.Module):
     def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Log-masks (B, K, patches), and the features (B, K, patches, F) from which `rgb` makes the colours."""
         features = self.body(self.extract(states).flatten(0, 1)).unflatten(0, (len(states), -1))
-        features = features.flatten(3).mT if self.side == 1 else features
+        if self.side == 1:
+            features = features.flatten(3).mT
         return self.mask(features)[..., 0].log_softmax(1), features
 
     def losses(self, states: Tensor, frames: Tensor, masks: Tensor) -> dict[str, Tensor]:
         """L_mask, with a patch weighted by its side, and L_rgb. `masks` (B, 8, 8) gives each cell's slot."""
         log_masks, features = self(states)
-        owner = masks.repeat_interleave(8 // self.side, 1).repeat_interleave(8 // self.side, 2).flatten(1)
+        batch, num_slots, _ = log_masks.shape
+        repeats = CELL // self.side
+        owner = masks.repeat_interleave(repeats, 1).repeat_interleave(repeats, 2).flatten(1)  # (B, patches)
         # The given masks zero every other slot's error, so only the owner's colours are worked out.
         colours = self.rgb(features.take_along_dim(owner[:, None, :, None], 1)[:, 0])
         return {
-            "mask": self.side * F.nll_loss(log_masks, owner, reduction="sum") / len(states),
-            "rgb": F.mse_loss(colours, to_patches(frames, self.side), reduction="sum")
-            / (2 * log_masks[..., 0].numel()),
+            "mask": self.side * F.nll_loss(log_masks, owner, reduction="sum") / batch,
+            "rgb": F.mse_loss(colours, to_patches(frames, self.side), reduction="sum") / (2 * batch * num_slots),
         }
 
     def paint(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Masks (B, K, 64, 64, 1) and colours (B, K, 64, 64, 3), both in [0, 1]."""
         log_masks, features = self(states)
-        patches = torch.cat([log_masks.exp()[..., None].expand(-1, -1, -1, 3 * self.side**2), self.rgb(features)])
-        pixels = patches.view(2, *log_masks.shape[:2], *[64 // self.side] * 2, self.side, self.side, 3)
-        masks, colours = pixels.transpose(4, 5).reshape(2, len(states), -1, 64, 64, 3)
-        return masks[..., :1], (colours + 0.5).clamp(0, 1)
+        colours = self.rgb(features)
+        masks = log_masks.exp()[..., None].expand_as(colours)
+        return from_patches(masks, self.side)[..., :1], (from_patches(colours, self.side) + 0.5).clamp(0, 1)
 
 
 def to_patches(frames: Tensor, side: int) -> Tensor:
     """Frames (B, 64, 64, 3) uint8 -> (B, patches, 3 * side * side) in [-0.5, 0.5]."""
-    patches = frames.reshape(-1, 64 // side, side, 64 // side, 3 * side).transpose(2, 3)
+    patches = frames.reshape(-1, FRAME // side, side, FRAME // side, 3 * side).transpose(2, 3)
     return patches.reshape(len(frames), -1, 3 * side**2).float().div_(255).sub_(0.5)
+
+
+def from_patches(patches: Tensor, side: int) -> Tensor:
+    """(B, K, patches, 3 * side * side) -> (B, K, 64, 64, 3)."""
+    batch, num_slots = patches.shape[:2]
+    pixels = patches.reshape(batch, num_slots, FRAME // side, FRAME // side, side, 3 * side).transpose(3, 4)
+    return pixels.reshape(batch, num_slots, FRAME, FRAME, 3)
 
 
 class WorldModel(nn.Module):
     def __init__(self, args: Args, num_actions: int, num_slots: int, proprioception: bool) -> None:
         super().__init__()
-        self.args, self.num_actions, sizes = args, num_actions, SIZES[args.model]
-        layers: list[tuple[nn.Module, ...]]
+        self.args, self.num_actions = args, num_actions
+        sizes = SIZES[args.model]
+        layers: list[nn.Module] = []
         if args.model == "paper":
-            layers = [(nn.Conv2d(a, b, 4, stride=2), nn.ELU()) for a, b in itertools.pairwise((3, 48, 96, 192, 384))]
-            seen, felt = 1536, [400] * 4  # the width of the frame's code, and of the layers that encode q
-        else:
-            layers = [(linear(a, b), nn.LayerNorm(b), nn.ReLU()) for a, b in itertools.pairwise((192, 32, 16))]
-            seen, felt = 16 * 64 // sizes.cells, [sizes.hidden // 4]
-        self.encoder = nn.Sequential(*itertools.chain(*layers))
-        self.q_encoder = relu_mlp(16, *felt) if proprioception else None
-        self.q_head = Head(sizes, 16, 1) if proprioception else None
-        self.rssm = RSSM(sizes, num_actions, seen + felt[-1] * proprioception)
-        self.decoder = ObjectDecoder(sizes, num_slots, side=1 if args.model == "paper" else 8)
-        self.reward_head, self.continue_head = (Head(sizes, 1, 0, num_actions) for _ in range(2))
+            for inputs, outputs in itertools.pairwise((3, 48, 96, 192, 384)):
+                layers += [nn.Conv2d(inputs, outputs, 4, stride=2), nn.ELU()]
+            frame_code = outputs * 2 * 2
+            q_widths = [400] * 4
+        else:  # the same layers for each cell's patch of pixels
+            for inputs, outputs in itertools.pairwise((3 * CELL**2, 32, 16)):
+                layers += [linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
+            frame_code = outputs * CELLS // sizes.cells
+            q_widths = [sizes.hidden // 4]
+        self.encoder = nn.Sequential(*layers)
+        self.q_encoder = relu_mlp(PROPRIOCEPTION, *q_widths) if proprioception else None
+        self.q_head = Head(sizes, PROPRIOCEPTION, gain=1) if proprioception else None
+        self.rssm = RSSM(sizes, num_actions, frame_code + q_widths[-1] if proprioception else frame_code)
+        self.decoder = ObjectDecoder(sizes, num_slots, side=1 if args.model == "paper" else CELL)
+        self.reward_head = Head(sizes, 1, gain=0, num_actions=num_actions)
+        self.continue_head = Head(sizes, 1, gain=0, num_actions=num_actions)
 
     def encode(self, frames: Tensor) -> Tensor:
         """Frames (B, 64, 64, 3) -> e (B, cells, embedding)."""
-        pixels = to_images(frames) - 0.5 if self.args.model == "paper" else 4 * to_patches(frames, 8)
+        pixels = to_images(frames) - 0.5 if self.args.model == "paper" else 4 * to_patches(frames, CELL)
         e = self.encoder(pixels).reshape(len(frames), self.rssm.sizes.cells, -1)
         if self.q_encoder is None:
             return e
@@ -475,7 +578,9 @@ class Moving(nn.Module):
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, value: Tensor) -> Tensor:
-        return self.average.lerp_(value, self.count.add_(1).reciprocal().clamp(min=0.01)).clone()
+        self.count += 1
+        rate = self.count.reciprocal().clamp(min=0.01)  # a plain mean, until there are a hundred
+        return self.average.lerp_(value, rate).clone()
 
 
 class ActorCritic(nn.Module):
@@ -517,17 +622,16 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, num_actions: int, detector_file: dict[str, Any] | None = None) -> None:
         super().__init__()
-        self.args, self.detector_file, self.detector = args, detector_file, None
-        self.names, explored = list(hunter_env.HUNTER_KINDS), ["zombie", "cow"]
+        self.args, self.detector_file = args, detector_file
+        self.detector = None
         if detector_file:
-            self.names, explored = ["background", *detector_file["names"]], detector_file["names"]
-            self.detector = Detector(len(explored), detector_file["relative"]).requires_grad_(False)
+            self.names = ["background", *detector_file["names"]]
+            self.explored = explored_slots(args, self.names, default=detector_file["names"])
+            self.detector = Detector(len(detector_file["names"]), detector_file["relative"]).requires_grad_(False)
             self.detector.load_state_dict(detector_file["weights"])
-        asked = {*args.explore.split(",")} if args.explore else {*explored}
-        self.explored = [k for k, name in enumerate(self.names) if k and {name, str(k)} & asked]
-        if unknown := asked - {x for k in self.explored for x in (str(k), self.names[k])}:
-            known = ", ".join(f"{k} ({name})" for k, name in enumerate(self.names) if k)
-            raise SystemExit(f"--explore {min(unknown)} is none of the objects' slots: {known}")
+        else:
+            self.names = list(hunter_env.HUNTER_KINDS)
+            self.explored = explored_slots(args, self.names, default=["zombie", "cow"])
         if args.method == "dreamer":  # one slot that owns every pixel: an ordinary decoder
             self.names = ["image"]
         privileged = hunter_env.is_hunter(args.env_id) and not detector_file
@@ -544,12 +648,11 @@ class Agent(nn.Module):
     def label(self, frames: np.ndarray) -> np.ndarray:
         """The masks, as the slot that owns each cell (B, 8, 8). They are targets only, never inputs."""
         if self.args.method == "dreamer":
-            return np.zeros((len(frames), 8, 8), np.uint8)
+            return np.zeros((len(frames), GRID, GRID), np.uint8)
         if self.detector is None:
             return hunter_env.read_grids(frames)
-        return (
-            label_cells(self.detector, to_images(torch.from_numpy(frames).to(self.device))).view(-1, 8, 8).cpu().numpy()
-        )
+        images = to_images(torch.from_numpy(frames).to(self.device))
+        return label_cells(self.detector, images).view(-1, GRID, GRID).cpu().numpy()
 
     def choose(self, pair: ActorCritic | None, state: Tensor) -> tuple[Tensor, Tensor]:
         """Actions and their logits, from a pair's actor or else uniform."""
@@ -577,9 +680,9 @@ class Agent(nn.Module):
         with torch.no_grad():
             if pair is self.explorer:  # centred and endless, so that neither living nor dying pays by itself
                 rewards = self.exploration_reward(states)
-                rewards = (rewards - self.reward_mean(rewards.mean())) / (
-                    self.reward_std(rewards.std(correction=0)) + 1e-8
-                )
+                mean = self.reward_mean(rewards.mean())
+                std = self.reward_std(rewards.std(correction=0))
+                rewards = (rewards - mean) / (std + 1e-8)
                 goes_on = torch.ones_like(rewards)
             else:
                 rewards, goes_on = self.model.outcome(states[:-1], actions)
@@ -595,6 +698,8 @@ class Agent(nn.Module):
 
 # ---------------------------------------------------------------------------------------------------------- Algorithm 1
 
+Phase = Literal["warming up", "exploring", "on task"]  # the first two make up pre-training
+
 
 class Player:
     """A policy for `hunter_env` that carries each game's state from frame to frame."""
@@ -607,9 +712,11 @@ class Player:
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         model = self.agent.model
         e = model.encode(torch.from_numpy(frames).to(self.agent.device))
-        nothing = e.new_zeros(len(e), *model.rssm.state_shape), e.new_zeros(len(e), model.num_actions)
-        state = model.rssm(*([x.to(e.device) for x in self.memory] or nothing), e)[0]
-        action = self.agent.choose(self.pair, state)[0]
+        if not self.memory:
+            self.memory = [e.new_zeros(len(e), *model.rssm.state_shape), e.new_zeros(len(e), model.num_actions)]
+        last_state, last_action = (x.to(e.device) for x in self.memory)
+        state, _ = model.rssm(last_state, last_action, e)
+        action, _ = self.agent.choose(self.pair, state)
         self.memory = [state, F.one_hot(action, model.num_actions)]
         return action.cpu().numpy()
 
@@ -626,8 +733,14 @@ class Replay:
     """One stream of compressed steps for each game. Windows run across episodes, so that short ones are not lost."""
 
     STEP = np.dtype(  # a frame with what led to it
-        [("frame", "u1", (64, 64, 3)), ("masks", "u1", (8, 8)), ("action", "i8"), ("reward", "f4")]  # noqa: RUF005
-        + [("terminal", "?"), ("first", "?")]
+        [
+            ("frame", np.uint8, (FRAME, FRAME, 3)),
+            ("masks", np.uint8, (GRID, GRID)),
+            ("action", np.int64),
+            ("reward", np.float32),
+            ("terminal", bool),
+            ("first", bool),
+        ]
     )
 
     def __init__(self, num_envs: int, capacity: int) -> None:
@@ -662,6 +775,80 @@ class Replay:
             stream.extend(map(data.read, sizes))
 
 
+class Learner:
+    """One optimiser for the world model and the actor-critics, and the losses that it has seen since last asked."""
+
+    def __init__(self, args: Args, agent: Agent) -> None:
+        self.args, self.agent = args, agent
+        self.pairs = {"task": agent.task}
+        if agent.explorer:
+            self.pairs["explorer"] = agent.explorer
+        groups: list[dict[str, Any]] = [{"params": agent.model.parameters(), "weight_decay": 1e-6 / args.learning_rate}]
+        groups += [{"params": x.parameters(), "lr": args.policy_lr, "weight_decay": 0} for x in self.pairs.values()]
+        self.optimizer = torch.optim.AdamW(groups, args.learning_rate, eps=1e-5, fused=True)
+        self.history: dict[str, list[Tensor]] = {}
+
+    def update(self, batch: dict[str, Tensor], phase: Phase) -> None:
+        """The model learns from the batch, and the phase's actor-critics by imagining on from its states."""
+        terms, states = self.agent.model.loss(batch, on_task=phase == "on task")
+        self.step("model", self.agent.model, terms)
+        starts = states[~batch["terminal"]]
+        starts = starts[torch.randperm(len(starts))[: self.args.num_starts]]
+        learning = {"warming up": [], "exploring": list(self.pairs), "on task": ["task"]}[phase]
+        for name in learning:
+            self.step(name, self.pairs[name], self.agent.behaviour_loss(self.pairs[name], starts))
+
+    def step(self, name: str, module: nn.Module, terms: dict[str, Tensor]) -> None:
+        self.optimizer.zero_grad()  # the other modules have no gradient, so the step leaves them alone
+        torch.stack(list(terms.values())).sum().backward()
+        terms["grad_norm"] = nn.utils.clip_grad_norm_(module.parameters(), self.args.max_grad_norm)
+        self.optimizer.step()
+        for term, value in terms.items():
+            self.history.setdefault(f"losses/{name}_{term}", []).append(value.detach())
+
+    def mean_losses(self) -> dict[str, float]:
+        history, self.history = self.history, {}
+        return {tag: torch.stack(values).mean().item() for tag, values in history.items()}
+
+
+def phase_ends(args: Args) -> tuple[int, int, int]:
+    """The steps at which the warm-up, pre-training and the run end. Dreamer has no pre-training."""
+    shares = args.warmup_share, 0 if args.method == "dreamer" else args.pretrain_share, 1
+    warmup, pretraining, total = (round(x * args.total_timesteps) // args.num_envs * args.num_envs for x in shares)
+    return warmup, pretraining, total
+
+
+def phase_at(args: Args, step: int) -> Phase:
+    warmup_end, pretrain_end, _ = phase_ends(args)
+    if step < warmup_end:
+        return "warming up"
+    return "exploring" if step < pretrain_end else "on task"
+
+
+def begin_episodes(player: Player, games: hunter_env.Episodes, replay: Replay) -> np.ndarray:
+    frames = games.reset()
+    player.memory = []
+    replay.add(np.arange(len(frames)), frame=frames, masks=player.agent.label(frames), first=True)
+    return frames
+
+
+def play_step(player: Player, games: hunter_env.Episodes, replay: Replay, frames: np.ndarray) -> np.ndarray:
+    """Act once in every game and remember it. Returns the next frames."""
+    action = player(frames)
+    frames, reward, terminated, truncated, info = games.step(action)
+    done = terminated | truncated
+    ended = np.flatnonzero(done)
+    reached = frames.copy()  # a game that ended already shows its next episode
+    for env in ended:
+        reached[env] = info["final_obs"][env]
+    masks = player.agent.label(reached)
+    replay.add(np.arange(len(frames)), frame=reached, masks=masks, action=action, reward=reward, terminal=terminated)
+    if done.any():
+        replay.add(ended, frame=frames[ended], masks=player.agent.label(frames[ended]), first=True)
+        player.restart(done)
+    return frames
+
+
 def train(args: Args) -> dict[str, Any]:
     """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
     if not args.eval_env_ids:
@@ -677,92 +864,49 @@ def train(args: Args) -> dict[str, Any]:
     if args.preset == "paper" and device.type == "cpu":
         print("The paper preset needs a GPU. On a CPU, use --preset quick.", flush=True)
 
-    model, pairs = agent.model, {"task": agent.task} | ({"explorer": agent.explorer} if agent.explorer else {})
-    groups: list[dict[str, Any]] = [{"params": model.parameters(), "weight_decay": 1e-6 / args.learning_rate}]
-    groups += [{"params": pair.parameters(), "lr": args.policy_lr, "weight_decay": 0} for pair in pairs.values()]
-    optimizer = torch.optim.AdamW(groups, args.learning_rate, eps=1e-5, fused=True)
-    warmup_end, pretrain_end, total = phase_ends(args)
+    _, pretrain_end, total = phase_ends(args)
     games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, Path(args.run_dir, "stats.jsonl"))
-    replay, player, everyone = Replay(args.num_envs, args.buffer_size), Player(agent, None), np.arange(args.num_envs)
-    history: dict[str, list[Tensor]] = {}
-
-    def learn(name: str, module: nn.Module, terms: dict[str, Tensor]) -> None:
-        optimizer.zero_grad()  # the other modules have no gradient, so the step leaves them alone
-        torch.stack(list(terms.values())).sum().backward()
-        terms["grad_norm"] = nn.utils.clip_grad_norm_(module.parameters(), args.max_grad_norm)
-        optimizer.step()
-        for term, value in terms.items():
-            history.setdefault(f"losses/{name}_{term}", []).append(value.detach())
-
-    def begin_episodes() -> np.ndarray:
-        frames, player.memory = games.reset(), []
-        replay.add(everyone, frame=frames, masks=agent.label(frames), first=True)
-        return frames
-
-    parts = {"agent": agent, "optimizer": optimizer, "games": games, "replay": replay}
+    learner, replay, player = Learner(args, agent), Replay(args.num_envs, args.buffer_size), Player(agent, None)
+    parts = {"agent": agent, "optimizer": learner.optimizer, "games": games, "replay": replay}
     with contextlib.closing(games), Run(args, total, earlier, **parts) as run:
-        player.memory, curves = run.kept.get("memory", []), run.kept.setdefault("eval_curves", {})
-        frames = run.kept["frames"].numpy() if games.under_way else begin_episodes()
+        player.memory = run.kept.get("memory", [])
+        frames = run.kept["frames"].numpy() if games.under_way else begin_episodes(player, games, replay)
         while games.steps < total:
-            # Act and remember (lines 6-8, 23-25). Dreamer has no pre-training: it is on its task throughout.
-            warming_up, on_task = games.steps < warmup_end, games.steps >= pretrain_end
-            player.pair = None if warming_up else agent.task if on_task else agent.explorer
-            action = player(frames)
-            frames, reward, terminated, truncated, info = games.step(action)
-            reached, ended = frames.copy(), np.flatnonzero(done := terminated | truncated)
-            for env in ended:
-                reached[env] = info["final_obs"][env]
-            step = {"frame": reached, "action": action, "reward": reward, "terminal": terminated}
-            replay.add(everyone, masks=agent.label(reached), **step)
-            if done.any():
-                replay.add(ended, frame=frames[ended], masks=agent.label(frames[ended]), first=True)
-                player.restart(done)
+            before = games.steps
+            phase = phase_at(args, before)
 
-            # Learn (lines 9-13, 26-29).
-            before = games.steps - args.num_envs
-            due = games.steps // args.train_frequency - before // args.train_frequency
-            for _ in range(due if games.steps - on_task * pretrain_end >= args.learning_starts else 0):
-                batch = replay.sample(args.batch_size, args.batch_length, device)
-                terms, states = model.loss(batch, on_task)
-                learn("model", model, terms)
-                starts = states[~batch["terminal"]]
-                starts = starts[torch.randperm(len(starts))[: args.num_starts]]
-                for name in () if warming_up else ["task"] if on_task else pairs:
-                    learn(name, pairs[name], agent.behaviour_loss(pairs[name], starts))
+            # Act and remember (lines 6-8, 23-25).
+            player.pair = {"warming up": None, "exploring": agent.explorer, "on task": agent.task}[phase]
+            frames = play_step(player, games, replay, frames)
+
+            # Learn, once the replay holds enough (lines 9-13, 26-29).
+            emptied_at = pretrain_end if before >= pretrain_end else 0
+            if games.steps - emptied_at >= args.learning_starts:
+                for _ in range(games.steps // args.train_frequency - before // args.train_frequency):
+                    learner.update(replay.sample(args.batch_size, args.batch_length, device), phase)
 
             # Hand over from pre-training to fine-tuning (lines 15-20).
             if games.steps == pretrain_end:
-                modules = tree_map_only(Tensor, Tensor.cpu, agent.state_dict())
-                store(run.folder / "pretrained.pt", "pretrained", args, {"agent": modules})
+                store(run.folder / "pretrained.pt", "pretrained", args, {"agent": agent.state_dict()})
                 run.kept["pretraining"] = {"steps": pretrain_end, **score_pretraining(args, agent)}
                 replay.clear()
-                frames = begin_episodes()
+                frames = begin_episodes(player, games, replay)
 
-            # Log, evaluate and save.
-            evaluating = games.steps == total or games.steps // args.eval_every > before // args.eval_every
-            if evaluating or run.stop_signal or games.steps - run.step >= min(256, args.save_every):
-                scalars = {tag: torch.stack(history.pop(tag)).mean().item() for tag in list(history)}
-                if evaluating and all(map(math.isfinite, scalars.values())):
-                    for env_id, score in evaluate(args, agent, final=False).items():
-                        scalars[f"eval/{env_id}"] = score["return_mean"]
-                        curves.setdefault(env_id, []).append([games.steps, score["return_mean"]])
-                    run.writer.add_image("model", draw_model(agent, args.env_id), games.steps, dataformats="HWC")
-                if games.steps == total:
-                    replay.clear()  # the last checkpoint can do without it
-                run.kept |= {"frames": torch.from_numpy(frames), "memory": player.memory}
-                run.advance(games.steps, scalars | games.scalars())
-
-    masks = "none" if args.method == "dreamer" else "detector" if agent.detector else "true grid"
-    findings = {"masks": masks, "eval": evaluate(args, agent, videos=run.folder / "videos"), "eval_curves": curves}
-    findings |= {"pretraining": run.kept.get("pretraining"), **games.summary()}
-    return write_result(run.folder, args, total, run.seconds, findings)
+            if games.steps == total:
+                replay.clear()  # the last checkpoint can do without it
+            run.kept |= {"frames": torch.from_numpy(frames), "memory": player.memory}
+            record_if_due(run, learner, games)
+    return write_findings(run, agent, games)
 
 
-def phase_ends(args: Args) -> tuple[int, int, int]:
-    """The steps at which the warm-up, pre-training and the run end."""
-    shares = args.warmup_share, 0 if args.method == "dreamer" else args.pretrain_share, 1
-    warmup, pretraining, total = (round(x * args.total_timesteps) // args.num_envs * args.num_envs for x in shares)
-    return warmup, pretraining, total
+# ======================================================================================================================
+# Nothing below is needed to understand the method: it evaluates, keeps files and reads flags.
+# ======================================================================================================================
+
+SCRIPT = Path(__file__).stem
+FORMAT = 1  # numbers the layout of every file written here
+
+# -------------------------------------------------------------------------------------------------- Around the training
 
 
 def make_agent(args: Args) -> Agent:
@@ -787,6 +931,43 @@ def make_agent(args: Args) -> Agent:
     agent = Agent(args, num_actions, saved["agent"]["_extra_state"])
     agent.load_state_dict(saved["agent"])
     return agent
+
+
+def explored_slots(args: Args, names: list[str], default: list[str]) -> list[int]:
+    """The slots that --explore names, by name or by number."""
+    asked = set(args.explore.split(",") if args.explore else default)
+    objects = list(enumerate(names))[1:]
+    if unknown := asked - {x for k, name in objects for x in (str(k), name)}:
+        known = ", ".join(f"{k} ({name})" for k, name in objects)
+        raise SystemExit(f"--explore {min(unknown)} is none of the objects' slots: {known}")
+    return [k for k, name in objects if {name, str(k)} & asked]
+
+
+def record_if_due(run: "Run", learner: Learner, games: hunter_env.Episodes) -> None:
+    """Log and save every few hundred steps, and evaluate when it is time to."""
+    args, curves = run.args, run.kept.setdefault("eval_curves", {})
+    before = games.steps - args.num_envs
+    evaluating = games.steps == run.total or games.steps // args.eval_every > before // args.eval_every
+    if not (evaluating or run.stop_signal or games.steps - run.step >= min(256, args.save_every)):
+        return
+    scalars = learner.mean_losses()
+    if evaluating and all(map(math.isfinite, scalars.values())):
+        for env_id, score in evaluate(args, learner.agent, final=False).items():
+            scalars[f"eval/{env_id}"] = score["return_mean"]
+            curves.setdefault(env_id, []).append([games.steps, score["return_mean"]])
+        run.writer.add_image("model", draw_model(learner.agent, args.env_id), games.steps, dataformats="HWC")
+    run.advance(games.steps, scalars | games.scalars())
+
+
+def write_findings(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict[str, Any]:
+    masks = "detector" if agent.detector else "true grid"
+    findings = {
+        "masks": "none" if run.args.method == "dreamer" else masks,
+        "eval": evaluate(run.args, agent, videos=run.folder / "videos"),
+        "eval_curves": run.kept["eval_curves"],
+        "pretraining": run.kept.get("pretraining"),
+    }
+    return write_result(run.folder, run.args, run.total, run.seconds, findings | games.summary())
 
 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
@@ -836,11 +1017,11 @@ def score_masks(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
     kind_of_slot = np.array([kinds.index(name) if name in kinds else 0 for name in agent.names])
 
     def guess(actions: np.ndarray, seen: int) -> np.ndarray:
-        slots = np.zeros((len(actions), episodes, 8, 8), np.int64)
+        slots = np.zeros((len(actions), episodes, GRID, GRID), np.int64)
         for some in np.array_split(np.arange(episodes), math.ceil(episodes / 50)):
             for t, states in enumerate(watch_and_predict(agent, frames[:seen, some], actions[:, some], seen)):
-                masks = agent.model.decoder(states)[0].exp().unflatten(2, (64 // agent.model.decoder.side, -1))
-                slots[t, some] = F.adaptive_avg_pool2d(masks, 8).argmax(1).cpu().numpy()
+                masks = agent.model.decoder(states)[0].exp().unflatten(2, (FRAME // agent.model.decoder.side, -1))
+                slots[t, some] = F.adaptive_avg_pool2d(masks, GRID).argmax(1).cpu().numpy()
         return kind_of_slot[slots]
 
     shuffled = np.concatenate([actions[:5], np.roll(actions[5:10], 1, axis=1)])  # another episode's actions
@@ -882,7 +1063,7 @@ def draw_model(agent: Agent, env_id: str) -> np.ndarray:
     masks, colours = agent.model.decoder.paint(states)
     slots = (255 * masks * colours).cpu().numpy()  # (10, K, 64, 64, 3)
     tiles = np.concatenate([frames[:, longest], slots.sum(1, keepdims=True), slots], 1).clip(0, 255).astype(np.uint8)
-    columns = np.pad(tiles, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], constant_values=255).reshape(10, -1, 66, 3)
+    columns = np.pad(tiles, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], constant_values=255).reshape(10, -1, FRAME + 2, 3)
     return np.hstack([*columns[:5], np.full_like(columns[0][:, :8], 255), *columns[5:]])
 
 
@@ -895,7 +1076,7 @@ def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
     return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], {"eval": scores})
 
 
-# ---------------------------------------------------------------------------------------------------------- Bookkeeping
+# ---------------------------------------------------------------------------------------------------------------- Files
 
 
 class Run(contextlib.ExitStack):
@@ -907,13 +1088,12 @@ class Run(contextlib.ExitStack):
         self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
         self.kept: dict[str, Any] = {}
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = self.enter_context((self.folder / ".lock").open("w"))
         try:
-            os.lockf(lock.fileno(), os.F_TLOCK, 0)
-        except BlockingIOError:
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+        except filelock.Timeout:
             raise SystemExit(f"another process is training in {self.folder}") from None
-        except (AttributeError, OSError):
-            pass  # Windows and some cluster file systems have no such locks
+        except (NotImplementedError, OSError):
+            pass  # some cluster file systems have no locks
         if checkpoint:
             for name, part in parts.items():
                 part.load_state_dict(checkpoint[name])
@@ -960,7 +1140,50 @@ class Run(contextlib.ExitStack):
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
         state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
-        store(self.folder / "checkpoint.pt", "checkpoint", self.args, tree_map_only(Tensor, Tensor.cpu, state))
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
+
+
+def find_detector(args: Args) -> dict[str, Any]:
+    """The contents of the detector's file. A run that has begun keeps the copy in its checkpoint."""
+    game, checkpoint = hunter_env.game_of(args.env_id), Path(args.run_dir, "checkpoint.pt")
+    path = Path(args.detector or Path(__file__).resolve().with_name("ocarl_weights") / f"{game.lower()}.pt")
+    if checkpoint.exists():
+        found = load(checkpoint, "checkpoint")["agent"]["_extra_state"]
+        if args.detector and path.exists() and not args.eval_only and load(path, "detector")["id"] != found["id"]:
+            raise SystemExit(f"--detector {path} has changed since {args.run_dir} began: choose another --run-dir")
+    elif args.detector or path.exists():
+        found = load(path, "detector")
+    else:
+        folder = f"runs/detector-{hunter_env.file_name(game)}"
+        command = shlex.join(["python", "space_pretrain.py", "--env-id", args.env_id, "--run-dir", folder])
+        raise SystemExit(f"no detector ships for {game}: run `{command}`, then add `--detector {folder}/detector.pt`")
+    for env_id in (args.env_id, *args.eval_env_ids):
+        if found["game"] not in (None, hunter_env.game_of(env_id)):
+            raise SystemExit(f"the detector {path} was made for {found['game']}, not {env_id}: see space_pretrain.py")
+    return found
+
+
+def earlier_run(args: Args) -> dict[str, Any] | None:
+    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
+    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
+        if path.exists():
+            earlier = load(path, path.stem)
+            if theirs := changes(Args(**earlier["args"]), args):
+                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
+                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
+            return earlier
+    return None
+
+
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
+    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
+    hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings)
+    print(f"Wrote {folder / 'result.json'}")
+    return load(folder / "result.json", "result")
 
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
@@ -988,9 +1211,12 @@ def load(path: Path, kind: str) -> dict[str, Any]:
         raise SystemExit(f"there is no {kind} file at {path}")
     data = path.read_bytes()
     try:
-        if path.suffix != ".json" and zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+        if path.suffix == ".json":
+            contents = json.loads(data)
+        elif zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
-        contents: Any = json.loads(data) if path.suffix == ".json" else torch.load(io.BytesIO(data), weights_only=True)
+        else:
+            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         if contents.get("format") > FORMAT:
             raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
         found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
@@ -1003,35 +1229,25 @@ def load(path: Path, kind: str) -> dict[str, Any]:
     return contents
 
 
-def earlier_run(args: Args) -> dict[str, Any] | None:
-    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
-    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
-        if path.exists():
-            earlier = load(path, path.stem)
-            if theirs := changes(Args(**earlier["args"]), args):
-                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
-                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
-            return earlier
-    return None
-
-
-def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
-    hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    store(folder / "result.json", "result", args, about | findings)
-    print(f"Wrote {folder / 'result.json'}")
-    return load(folder / "result.json", "result")
+# ---------------------------------------------------------------------------------------------------------------- Flags
 
 
 def pick_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    at_hand = ["cuda"] * bool(gpus) + gpus + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    at_hand = []  # best first
+    if torch.cuda.device_count():
+        at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        at_hand.append("mps")
+    at_hand.append("cpu")
     if name not in ("auto", *at_hand):
         raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
     return torch.device(at_hand[0] if name == "auto" else name)
+
+
+def whole_number(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(float(words[0]))
 
 
 def flag(name: str) -> str:
@@ -1048,18 +1264,18 @@ def changes(args: Args, base: Args) -> dict[str, Any]:
 
 
 def read_flags(argv: list[str] | None, defaults: Args) -> Args:
-    """tyro, with its complaints on one line, and the range of every number checked."""
-    with contextlib.redirect_stderr(io.StringIO()) as complaint:
-        try:
-            args = tyro.cli(Args, args=argv, default=defaults)
-        except SystemExit as stop:
-            text = re.sub(r"\x1b\[[\d;]*m|│|╭.*", "", complaint.getvalue()).split("─")[0]  # the box's first part
-            raise SystemExit(stop.code and f"{' '.join(text.split())} (see --help)") from None
-    for name, value in asdict(args).items():
-        high = 1 if name in ("gamma", "gae_lambda") or name.endswith(("_prob", "_share")) else 2**31 - 1
-        may_be_zero = high == 1 or name.endswith(("seed", "_coef", "background_components"))
-        if type(value) in (int, float) and not (0 < value <= high or (value == 0 and may_be_zero)):
-            raise SystemExit(f"{flag(name)} {value} must be {'at least' if may_be_zero else 'above'} 0, up to {high}")
+    """tyro, and then a check of each number against the `Range` beside its flag."""
+    args = tyro.cli(Args, args=argv, default=defaults)
+    for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
+        value = getattr(args, name)
+        for allowed in getattr(annotation, "__metadata__", ()):
+            if isinstance(allowed, Range) and isinstance(value, int | float):
+                high_enough = value >= allowed.low if allowed.low_allowed else value > allowed.low
+                if not (high_enough and value <= allowed.high):
+                    bound = "at least" if allowed.low_allowed else "above"
+                    raise SystemExit(
+                        f"{flag(name)} {value} must be {bound} {allowed.low}; the limit is {allowed.high:,}"
+                    )
     return args
 
 
@@ -1070,7 +1286,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if given.pretrained and not given.eval_only:
         saved = Args(**load(Path(given.pretrained), "pretrained")["args"])
         _, pretraining, total = phase_ends(saved)
-        base = replace(base := Args(preset=saved.preset, **PRESETS[saved.preset]), **changes(saved, base))
+        base = Args(preset=saved.preset, **PRESETS[saved.preset])
+        base = replace(base, **changes(saved, base))
         base = replace(base, total_timesteps=total - pretraining or total, pretrain_share=0.0, warmup_share=0.0)
     args = read_flags(argv, base)
     args.env_id = hunter_env.canonical_id(args.env_id)

@@ -20,35 +20,48 @@ import re
 import signal
 import sys
 import time
+import typing
 import zipfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import filelock
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 import hunter_env
 
-SCRIPT, FORMAT = Path(__file__).stem, 1  # FORMAT numbers the layout of every file written here
+# ------------------------------------------------------------------------------------------------------------- Settings
 
 
-def whole_number(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
+class Range(NamedTuple):
+    """The values that a flag may take."""
+
+    low: float
+    high: float = 2**31 - 1
+    low_allowed: bool = True
 
 
 Int = Annotated[  # an int flag that also takes 1e6
     int,
-    tyro.constructors.PrimitiveConstructorSpec(1, "INT", whole_number, lambda x: type(x) is int, lambda x: [f"{x}"]),
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="INT",
+        instance_from_str=lambda words: whole_number(words),
+        is_instance=lambda value: type(value) is int,
+        str_from_instance=lambda value: [str(value)],
+    ),
 ]
+Count = Annotated[Int, Range(1)]
+Positive = Annotated[float, Range(0, low_allowed=False)]
+Weight = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
 
 
 @dataclass
@@ -60,28 +73,28 @@ class Args:
 
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
-    seed: Int = 1  # seeds the weights, the games and the actions
-    total_timesteps: Int = 5_000_000  # steps of training, rounded down to whole rollouts
-    learning_rate: float = 5e-4  # Adam's step size
+    seed: Annotated[Int, Range(0)] = 1  # seeds the weights, the games and the actions
+    total_timesteps: Count = 5_000_000  # steps of training, rounded down to whole rollouts
+    learning_rate: Positive = 5e-4  # Adam's step size
     anneal_lr: bool = False  # let the learning rate fall to 0 over the second half
-    num_envs: Int = 8  # games played side by side
-    num_steps: Int = 128  # steps of each game in a rollout
-    gamma: float = 0.99  # discount factor
-    gae_lambda: float = 0.95  # lambda of generalised advantage estimation
-    num_minibatches: Int = 4  # minibatches in a rollout
-    update_epochs: Int = 3  # passes over a rollout (the released code makes 4)
+    num_envs: Count = 8  # games played side by side
+    num_steps: Count = 128  # steps of each game in a rollout
+    gamma: Share = 0.99  # discount factor
+    gae_lambda: Share = 0.95  # lambda of generalised advantage estimation
+    num_minibatches: Count = 4  # minibatches in a rollout
+    update_epochs: Count = 3  # passes over a rollout (the released code makes 4)
     norm_adv: bool = True  # normalise the advantages of each minibatch
-    clip_coef: float = 0.2  # PPO's clip range
-    ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value's mean squared error
-    max_grad_norm: float = 0.5  # gradients are clipped to this norm
+    clip_coef: Weight = 0.2  # PPO's clip range
+    ent_coef: Weight = 0.01  # weight of the entropy bonus
+    vf_coef: Weight = 0.5  # weight of the value's mean squared error
+    max_grad_norm: Positive = 0.5  # gradients are clipped to this norm
 
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
     run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
-    save_every: Int = 20_000  # steps between checkpoints
-    eval_every: Int = 100_000  # steps between evaluations during training, which play a fifth of --eval-episodes
+    save_every: Count = 20_000  # steps between checkpoints
+    eval_every: Count = 100_000  # steps between evaluations during training, which play a fifth of --eval-episodes
     eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
-    eval_episodes: Int | None = None  # episodes a task in the final evaluation; by default 500 for Hunter, else 50
+    eval_episodes: Annotated[Int | None, Range(1, 100_000)] = None  # a task, at the end; 500 for Hunter, else 50
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
 
@@ -92,14 +105,30 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {
-        **{"encoder": "patch", "total_timesteps": 614_400, "num_envs": 32, "num_steps": 32, "eval_every": 61_440},
-        **{"learning_rate": 5e-4, "anneal_lr": True, "update_epochs": 1, "num_minibatches": 16},
-        **{"gamma": 0.98, "gae_lambda": 0.85, "ent_coef": 0.02, "vf_coef": 0.1},
+        "encoder": "patch",
+        "total_timesteps": 614_400,
+        "learning_rate": 5e-4,
+        "anneal_lr": True,
+        "num_envs": 32,
+        "num_steps": 32,
+        "gamma": 0.98,
+        "gae_lambda": 0.85,
+        "num_minibatches": 16,
+        "update_epochs": 1,
+        "ent_coef": 0.02,
+        "vf_coef": 0.1,
+        "eval_every": 61_440,
     },
 }
 
+FRAME = 64  # a frame's side, in pixels
+GRID = 8  # H and W: the cells across a frame
+CELL = FRAME // GRID  # a cell's side, in pixels
+FEATURES = 32  # F: the length of a cell's vector
+HIDDEN = 64  # the hidden width of a network that reasons about one cell
 
-# --------------------------------------------------------------------------------------------------------- The networks
+
+# ---------------------------------------------------------------------------------------------------------- The encoder
 
 
 def to_images(frames: Tensor) -> Tensor:
@@ -141,13 +170,16 @@ class Centre(nn.Module):
 
 
 def make_encoder(kind: str) -> nn.Sequential:
-    """Images (B, 3, 64, 64) -> Z (B, 32, 8, 8)."""
+    """Images (B, 3, 64, 64) -> Z (B, F, H, W)."""
     if kind == "patch":
-        return nn.Sequential(Centre(), conv(3, 32, size=8, stride=8, padding=0), Residual(32), nn.ReLU())
+        return nn.Sequential(Centre(), conv(3, FEATURES, CELL, stride=CELL, padding=0), Residual(FEATURES), nn.ReLU())
     layers: list[nn.Module] = []
-    for inputs, width in ((3, 16), (16, 32), (32, 32)):  # IMPALA (Espeholt et al. 2018)
+    for inputs, width in ((3, 16), (16, 32), (32, FEATURES)):  # IMPALA (Espeholt et al. 2018)
         layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]
     return nn.Sequential(*layers, nn.ReLU())
+
+
+# -------------------------------------------------------------------------------------- Relational reasoning (Eq. 4, 6)
 
 
 class SelfAttention(nn.Module):
@@ -157,21 +189,34 @@ class SelfAttention(nn.Module):
 
     def __init__(self, features: int, num_heads: int) -> None:
         super().__init__()
-        self.num_heads, self.embed = num_heads, linear(features + 2, 32)
-        self.q, self.k, self.v, self.out = linear(32, 32, 1), linear(32, 32, 1), linear(32, 32, 1), linear(32, 32)
-        self.register_buffer("xy", torch.cartesian_prod(*[torch.linspace(-1, 1, 8)] * 2), persistent=False)
+        self.num_heads = num_heads
+        self.embed = linear(features + 2, FEATURES)
+        self.q = linear(FEATURES, FEATURES, gain=1)
+        self.k = linear(FEATURES, FEATURES, gain=1)
+        self.v = linear(FEATURES, FEATURES, gain=1)
+        self.out = linear(FEATURES, FEATURES)
+        places = torch.linspace(-1, 1, GRID)
+        self.register_buffer("xy", torch.cartesian_prod(places, places), persistent=False)
 
     def forward(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """Cells (B, 64, F) -> Z-hat, the cells with their places, and Q-hat, what each asks of the others."""
+        """Cells (B, HW, F) -> Z-hat, the cells with their places, and Q-hat, what each learns from the others."""
         z_hat, q, k, v = self.project(cells)
-        return z_hat, self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        mixed = F.scaled_dot_product_attention(q, k, v)
+        return z_hat, self.out(mixed.transpose(1, 2).flatten(2))
 
-    def project(self, cells: Tensor) -> tuple[Tensor, ...]:
-        z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))  # (B, 64, 32)
-        return z_hat, *(f(z_hat).unflatten(2, (self.num_heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
+    def project(self, cells: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))
+        q = self.split_heads(self.q(z_hat))
+        k = self.split_heads(self.k(z_hat))
+        v = self.split_heads(self.v(z_hat))
+        return z_hat, q, k, v
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        """(B, HW, F) -> (B, heads, HW, F / heads)."""
+        return x.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
 
     def weights(self, cells: Tensor) -> Tensor:
-        """How much each cell attends to each other, (B, heads, 64, 64): what `forward` computes but never stores."""
+        """How much each cell attends to each other, (B, heads, HW, HW): what `forward` computes but never stores."""
         _, q, k, _ = self.project(cells)
         return (q @ k.mT / q.shape[3] ** 0.5).softmax(3)
 
@@ -181,14 +226,18 @@ class RelationalBlock(nn.Module):
 
     def __init__(self, num_heads: int = 4) -> None:
         super().__init__()
-        self.attention = SelfAttention(32, num_heads)
-        self.network = two_layers(64, 64, 32)
+        self.attention = SelfAttention(FEATURES, num_heads)
+        self.network = two_layers(2 * FEATURES, HIDDEN, FEATURES)
 
     def forward(self, cells: Tensor) -> Tensor:
-        """Cells (B, 64, 32) -> a summary (B, 32)."""
-        z_hat, q_hat = self.attention(cells)
-        z_out = self.network(torch.cat([q_hat, z_hat], 2))
+        """Cells (B, HW, F) -> a summary (B, F)."""
+        z_hat, q_hat = self.attention(cells)  # Eq. 4
+        z_tilde = torch.cat([q_hat, z_hat], 2)
+        z_out = self.network(z_tilde)
         return (z_out + z_hat).max(1).values  # Eq. 6; the released code leaves the residual out
+
+
+# ------------------------------------------------------------------------------------------------------------ The agent
 
 
 class Agent(nn.Module):
@@ -196,38 +245,68 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, num_actions: int) -> None:
         super().__init__()
+        self.args = args
         self.encoder = make_encoder(args.encoder)
         self.block = RelationalBlock(args.num_heads)
-        self.actor, self.critic = linear(32, num_actions, 0.01), linear(32, 1, 1)
+        self.actor = linear(FEATURES, num_actions, gain=0.01)
+        self.critic = linear(FEATURES, 1, gain=1)
 
     def perceive(self, frames: Tensor) -> tuple[Tensor, ...]:
         return (frames,)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the logits (B, actions), the value (B,) and the weighted auxiliary loss."""
-        cells = self.encoder(to_images(frames)).flatten(2).mT  # Z, (B, 64, 32)
+        cells = self.encoder(to_images(frames)).flatten(2).mT  # Z, (B, HW, F)
+        auxiliary = cells.new_zeros(())
         summary = self.block(cells)
-        return self.actor(summary), self.critic(summary)[:, 0], cells.new_zeros(())
+        return self.actor(summary), self.critic(summary)[:, 0], auxiliary
+
+    # The rest serves users of a trained agent.
 
     def view(self, frames: np.ndarray) -> dict[str, Any]:
-        """What --capture-video shows beside the frames."""
-        cells = self.encoder(to_images(torch.from_numpy(frames).to(self.actor.weight.device))).flatten(2).mT
-        return {"attention": self.block.attention.weights(cells).cpu().numpy()}
+        return attention_view(self, frames)
 
 
 # ------------------------------------------------------------------------------------------------------------------ PPO
 
 
-def sample_actions(logits: Tensor) -> Tensor:
-    """By the Gumbel-max trick, on the CPU: one generator then holds all of a run's randomness, on any device."""
-    return (logits.cpu() - torch.empty(logits.shape).exponential_().log()).argmax(1)
+class Rollout:
+    """T steps of N games, each indexed [step, game]."""
+
+    def __init__(self, num_steps: int, inputs: tuple[Tensor, ...]) -> None:
+        num_envs = len(inputs[0])
+        self.next_inputs = inputs  # what `perceive` made of the frames at which the games now stand
+        self.inputs = [x.new_empty(num_steps, *x.shape) for x in inputs]  # these alone are kept on the agent's device
+        self.actions = torch.zeros(num_steps, num_envs, dtype=torch.long)
+        self.log_probs = torch.zeros(num_steps, num_envs)
+        self.rewards = torch.zeros(num_steps, num_envs)
+        self.done = torch.zeros(num_steps, num_envs, dtype=torch.bool)
+        self.values = torch.zeros(num_steps + 1, num_envs)  # ends with V(s_T)
+
+
+class Batch(NamedTuple):
+    """What the update needs of a rollout, with a row for each step of each game."""
+
+    inputs: list[Tensor]
+    action: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+    target: Tensor
+
+    def rows(self, indices: Tensor) -> "Batch":
+        inputs = [x.index_select(0, indices) for x in self.inputs]
+        return Batch(
+            inputs, self.action[indices], self.log_prob[indices], self.advantage[indices], self.target[indices]
+        )
 
 
 def estimate_advantages(rewards: Tensor, values: Tensor, done: Tensor, gamma: float, gae_lambda: float) -> Tensor:
     """GAE (Schulman et al. 2016). `rewards` and `done` are (T, N); `values` is (T + 1, N) and ends with V(s_T)."""
-    advantages = rewards + gamma * ~done * values[1:] - values[:-1]
+    not_done = ~done
+    delta = rewards + gamma * not_done * values[1:] - values[:-1]
+    advantages = delta.clone()
     for t in reversed(range(len(rewards) - 1)):
-        advantages[t] += gamma * gae_lambda * ~done[t] * advantages[t + 1]
+        advantages[t] = delta[t] + gamma * gae_lambda * not_done[t] * advantages[t + 1]
     return advantages
 
 
@@ -250,100 +329,172 @@ def ppo_loss(
     return terms["policy_loss"] + args.vf_coef * terms["value_loss"] - args.ent_coef * terms["entropy"], terms
 
 
+def sample_actions(logits: Tensor) -> Tensor:
+    """By the Gumbel-max trick, on the CPU: one generator then holds all of a run's randomness, on any device."""
+    return (logits.cpu() - torch.empty(logits.shape).exponential_().log()).argmax(1)
+
+
+def perceive(agent: Agent, frames: np.ndarray) -> tuple[Tensor, ...]:
+    return agent.perceive(torch.from_numpy(frames).to(agent.actor.weight.device))
+
+
+@torch.no_grad()
+def predict(agent: Agent, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    """The logits and the value, on the CPU."""
+    logits, value, _ = agent(*inputs)
+    return logits.cpu(), value.cpu()
+
+
+def collect_rollout(args: Args, agent: Agent, games: hunter_env.Episodes, rollout: Rollout) -> None:
+    """Fill the rollout by playing the current policy."""
+    for t in range(args.num_steps):
+        for kept, now in zip(rollout.inputs, rollout.next_inputs, strict=True):
+            kept[t] = now
+        logits, value = predict(agent, rollout.next_inputs)
+        action = sample_actions(logits)
+        frames, reward, terminated, truncated, info = games.step(action.numpy())
+
+        rollout.actions[t] = action
+        rollout.log_probs[t] = logits.log_softmax(1).gather(1, action[:, None])[:, 0]
+        rollout.values[t] = value
+        rollout.rewards[t] = torch.from_numpy(reward)
+        rollout.done[t] = torch.from_numpy(terminated | truncated)
+        if truncated.any():  # running out of time is not death: the last state still had its value
+            _, final_value = predict(agent, perceive(agent, np.stack(info["final_obs"][truncated])))
+            rollout.rewards[t, np.flatnonzero(truncated)] += args.gamma * final_value
+        rollout.next_inputs = perceive(agent, frames)
+    _, rollout.values[-1] = predict(agent, rollout.next_inputs)
+
+
+def gradient_step(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch) -> dict[str, Tensor]:
+    """One step on a minibatch. Returns the terms of its loss."""
+    advantage = batch.advantage
+    if args.norm_adv:
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    logits, value, auxiliary = agent(*batch.inputs)
+    loss, terms = ppo_loss(args, logits, value, batch.action, batch.log_prob, advantage, batch.target)
+    optimizer.zero_grad()
+    (loss + auxiliary).backward()  # Eq. 3
+    grad_norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
+    optimizer.step()
+    return terms | {"auxiliary_loss": auxiliary, "grad_norm": grad_norm}
+
+
+def update(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout) -> dict[str, float]:
+    """Learn from a rollout. Returns the mean of each term of the loss, under its TensorBoard tag."""
+    advantages = estimate_advantages(rollout.rewards, rollout.values, rollout.done, args.gamma, args.gae_lambda)
+    targets = advantages + rollout.values[:-1]
+    device = agent.actor.weight.device
+    batch = Batch(
+        inputs=[x.flatten(0, 1) for x in rollout.inputs],
+        action=rollout.actions.flatten().to(device),
+        log_prob=rollout.log_probs.flatten().to(device),
+        advantage=advantages.flatten().to(device),
+        target=targets.flatten().to(device),
+    )
+    history = []
+    for _ in range(args.update_epochs):
+        for indices in torch.randperm(len(batch.action)).to(device).chunk(args.num_minibatches):
+            terms = gradient_step(args, agent, optimizer, batch.rows(indices))
+            history.append(torch.stack(list(terms.values())).detach())
+
+    means = dict(zip(terms, torch.stack(history).mean(0).tolist(), strict=True))  # the update's one read
+    means["explained_variance"] = float(1 - advantages.var() / (targets.var() + 1e-8))
+    return {f"losses/{name}": mean for name, mean in means.items()}
+
+
 def train(args: Args) -> dict[str, Any]:
     """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
+    agent, earlier = prepare(args)
+    if result := result_without_training(args, agent, earlier):
+        return result
+
+    optimizer = torch.optim.Adam([p for p in agent.parameters() if p.requires_grad], args.learning_rate, fused=True)
+    batch_size = args.num_envs * args.num_steps
+    total = args.total_timesteps // batch_size * batch_size
+    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, Path(args.run_dir, "stats.jsonl"))
+    with contextlib.closing(games), Run(args, total, earlier, agent=agent, optimizer=optimizer, games=games) as run:
+        rollout = Rollout(args.num_steps, first_inputs(run, agent, games))
+        while run.step < total:
+            learning_rate = args.learning_rate
+            if args.anneal_lr:
+                learning_rate *= min(1, 2 - 2 * run.step / total)
+            optimizer.param_groups[0]["lr"] = learning_rate
+
+            collect_rollout(args, agent, games, rollout)
+            losses = update(args, agent, optimizer, rollout)
+            record(run, agent, games, rollout, losses | {"charts/learning_rate": learning_rate})
+    return conclude(run, agent, games)
+
+
+# ======================================================================================================================
+# Nothing below is needed to understand the method: it evaluates, keeps files and reads flags.
+# ======================================================================================================================
+
+SCRIPT = Path(__file__).stem
+FORMAT = 1  # numbers the layout of every file written here
+
+# -------------------------------------------------------------------------------------------------- Around the training
+
+
+def prepare(args: Args) -> tuple[Agent, dict[str, Any] | None]:
+    """A new agent on its device, and the result or checkpoint that the run's folder already holds."""
     if not args.eval_env_ids:
         raise ValueError("make the Args with parse_args, which applies the preset and checks them")
     device, earlier = pick_device(args.device), earlier_run(args)
     torch.manual_seed(args.seed)
     agent = Agent(args, hunter_env.count_actions(args.env_id, *args.eval_env_ids))
     agent.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return agent, earlier
+
+
+def result_without_training(args: Args, agent: Agent, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The result of --eval-only or of a finished run. None if there is training to do."""
     if args.eval_only:
         return evaluate_checkpoint(args, agent)
     if earlier and earlier["kind"] == "result":
         print(f"{args.run_dir} is finished. To evaluate it again, add --eval-only.")
         return earlier
-    if args.preset == "paper" and device.type == "cpu":
+    if args.preset == "paper" and agent.actor.weight.is_cpu:
         print("The paper preset takes hours on a CPU. For minutes, use --preset quick.", flush=True)
-
-    parameters = [p for p in agent.parameters() if p.requires_grad]
-    optimizer = torch.optim.Adam(parameters, args.learning_rate, fused=True)
-    batch_size = args.num_envs * args.num_steps
-    total = args.total_timesteps // batch_size * batch_size
-    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, Path(args.run_dir, "stats.jsonl"))
-
-    def perceive(frames: np.ndarray) -> tuple[Tensor, ...]:
-        return agent.perceive(torch.from_numpy(frames).to(device))
-
-    with contextlib.closing(games), Run(args, total, earlier, agent=agent, optimizer=optimizer, games=games) as run:
-        inputs = tuple(x.to(device) for x in run.kept["inputs"]) if games.under_way else perceive(games.reset())
-        seen = [x.new_empty(args.num_steps, *x.shape) for x in inputs]  # frames stay uint8, on the device
-        rewards, log_probs = torch.zeros(2, args.num_steps, args.num_envs, device=device)
-        values = torch.zeros(args.num_steps + 1, args.num_envs, device=device)
-        actions, done = torch.zeros_like(rewards, dtype=torch.long), torch.zeros_like(rewards, dtype=torch.bool)
-        curves = run.kept.setdefault("eval_curves", {})
-        while run.step < total:
-            # Collect a rollout.
-            with torch.no_grad():
-                for t in range(args.num_steps):
-                    for store, x in zip(seen, inputs, strict=True):
-                        store[t] = x
-                    logits, values[t], _ = agent(*inputs)
-                    actions[t] = action = sample_actions(logits)
-                    log_probs[t] = logits.log_softmax(1).gather(1, actions[t, :, None])[:, 0]
-                    frames, reward, terminated, truncated, info = games.step(action.numpy())
-                    rewards[t], done[t] = torch.from_numpy(reward).float(), torch.from_numpy(terminated | truncated)
-                    if truncated.any():  # running out of time is not death: the last state still had its value
-                        final_value = agent(*perceive(np.stack(info["final_obs"][truncated])))[1]
-                        rewards[t, np.flatnonzero(truncated)] += args.gamma * final_value
-                    inputs = perceive(frames)
-                values[-1] = agent(*inputs)[1]
-                advantages = estimate_advantages(rewards, values, done, args.gamma, args.gae_lambda)
-                targets = advantages + values[:-1]
-
-            # Learn from it.
-            learning_rate = args.learning_rate * (min(1, 2 - 2 * run.step / total) if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = learning_rate
-            batch = [x.flatten(0, 1) for x in (*seen, actions, log_probs, advantages, targets)]
-            history = []
-            for _ in range(args.update_epochs):
-                for indices in torch.randperm(batch_size).to(device).chunk(args.num_minibatches):
-                    *stored, action, log_prob, advantage, target = (x.index_select(0, indices) for x in batch)
-                    if args.norm_adv:
-                        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-                    logits, value, auxiliary = agent(*stored)
-                    loss, terms = ppo_loss(args, logits, value, action, log_prob, advantage, target)
-                    optimizer.zero_grad()
-                    (loss + auxiliary).backward()  # Eq. 3
-                    terms |= {"auxiliary_loss": auxiliary}
-                    terms["grad_norm"] = nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
-                    optimizer.step()
-                    history.append(torch.stack(list(terms.values())).detach())
-
-            # Log, evaluate and save.
-            explained = 1 - advantages.var() / (targets.var() + 1e-8)
-            means = torch.cat([torch.stack(history).mean(0), explained[None]]).tolist()  # one read from the device
-            scalars = {f"losses/{name}": mean for name, mean in zip([*terms, "explained_variance"], means, strict=True)}
-            if games.steps == total or games.steps // args.eval_every > run.step // args.eval_every:
-                for env_id, score in evaluate(args, agent, final=False).items():
-                    scalars[f"eval/{env_id}"] = score["return_mean"]
-                    curves.setdefault(env_id, []).append([games.steps, score["return_mean"]])
-            run.kept["inputs"] = inputs
-            run.advance(games.steps, scalars | games.scalars() | {"charts/learning_rate": learning_rate})
-
-    scores = evaluate(args, agent, videos=run.folder / "videos")
-    findings = {"eval": scores, "eval_curves": curves, **games.summary()}
-    return write_result(run.folder, args, total, run.seconds, findings)
+    return None
 
 
-@torch.no_grad()
+def first_inputs(run: "Run", agent: Agent, games: hunter_env.Episodes) -> tuple[Tensor, ...]:
+    """What the agent saw when the run stopped or, failing that, the start of new episodes."""
+    if games.under_way:
+        return tuple(x.to(agent.actor.weight.device) for x in run.kept["inputs"])
+    return perceive(agent, games.reset())
+
+
+def record(run: "Run", agent: Agent, games: hunter_env.Episodes, rollout: Rollout, scalars: dict[str, float]) -> None:
+    """After each update: evaluate if it is time to, then log and save."""
+    args, curves = run.args, run.kept.setdefault("eval_curves", {})
+    if games.steps == run.total or games.steps // args.eval_every > run.step // args.eval_every:
+        for env_id, score in evaluate(args, agent, final=False).items():
+            scalars[f"eval/{env_id}"] = score["return_mean"]
+            curves.setdefault(env_id, []).append([games.steps, score["return_mean"]])
+    run.kept["inputs"] = rollout.next_inputs
+    run.advance(games.steps, scalars | games.scalars())
+
+
+def conclude(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict[str, Any]:
+    scores = evaluate(run.args, agent, videos=run.folder / "videos")
+    findings = {"eval": scores, "eval_curves": run.kept["eval_curves"], **games.summary()}
+    return write_result(run.folder, run.args, run.total, run.seconds, findings)
+
+
+# ----------------------------------------------------------------------------------------------------------- Evaluation
+
+
 def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None = None) -> dict[str, Any]:
     """Play the evaluation tasks with sampled actions, leaving the training's random numbers untouched."""
-    device, scores = next(agent.parameters()).device, {}
 
     def policy(frames: np.ndarray) -> np.ndarray:
-        return sample_actions(agent(*agent.perceive(torch.from_numpy(frames).to(device)))[0]).numpy()
+        logits, _ = predict(agent, perceive(agent, frames))
+        return sample_actions(logits).numpy()
 
+    scores = {}
     for env_id in args.eval_env_ids:
         episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(env_id)) / (1 if final else 5))
         gif = videos / f"{hunter_env.file_name(env_id)}.gif" if videos and args.capture_video else None
@@ -364,7 +515,15 @@ def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
     return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], {"eval": scores})
 
 
-# ---------------------------------------------------------------------------------------------------------- Bookkeeping
+@torch.no_grad()
+def attention_view(agent: Agent, frames: np.ndarray) -> dict[str, Any]:
+    """What --capture-video shows beside the frames: the arguments of `hunter_env.draw_view`."""
+    (pixels,) = perceive(agent, frames)
+    cells = agent.encoder(to_images(pixels)).flatten(2).mT
+    return {"attention": agent.block.attention.weights(cells).cpu().numpy()}
+
+
+# ---------------------------------------------------------------------------------------------------------------- Files
 
 
 class Run(contextlib.ExitStack):
@@ -376,13 +535,12 @@ class Run(contextlib.ExitStack):
         self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
         self.kept: dict[str, Any] = {}
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = self.enter_context((self.folder / ".lock").open("w"))
         try:
-            os.lockf(lock.fileno(), os.F_TLOCK, 0)
-        except BlockingIOError:
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+        except filelock.Timeout:
             raise SystemExit(f"another process is training in {self.folder}") from None
-        except (AttributeError, OSError):
-            pass  # Windows and some cluster file systems have no such locks
+        except (NotImplementedError, OSError):
+            pass  # some cluster file systems have no locks
         if checkpoint:
             for name, part in parts.items():
                 part.load_state_dict(checkpoint[name])
@@ -429,7 +587,30 @@ class Run(contextlib.ExitStack):
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
         state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
-        store(self.folder / "checkpoint.pt", "checkpoint", self.args, tree_map_only(Tensor, Tensor.cpu, state))
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
+
+
+def earlier_run(args: Args) -> dict[str, Any] | None:
+    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
+    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
+        if path.exists():
+            earlier = load(path, path.stem)
+            if theirs := changes(Args(**earlier["args"]), args):
+                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
+                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
+            return earlier
+    return None
+
+
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
+    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
+    hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings)
+    print(f"Wrote {folder / 'result.json'}")
+    return load(folder / "result.json", "result")
 
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
@@ -457,9 +638,12 @@ def load(path: Path, kind: str) -> dict[str, Any]:
         raise SystemExit(f"there is no {kind} file at {path}")
     data = path.read_bytes()
     try:
-        if path.suffix != ".json" and zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+        if path.suffix == ".json":
+            contents = json.loads(data)
+        elif zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
-        contents: Any = json.loads(data) if path.suffix == ".json" else torch.load(io.BytesIO(data), weights_only=True)
+        else:
+            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         if contents.get("format") > FORMAT:
             raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
         found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
@@ -472,35 +656,25 @@ def load(path: Path, kind: str) -> dict[str, Any]:
     return contents
 
 
-def earlier_run(args: Args) -> dict[str, Any] | None:
-    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
-    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
-        if path.exists():
-            earlier = load(path, path.stem)
-            if theirs := changes(Args(**earlier["args"]), args):
-                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
-                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
-            return earlier
-    return None
-
-
-def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
-    hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    store(folder / "result.json", "result", args, about | findings)
-    print(f"Wrote {folder / 'result.json'}")
-    return load(folder / "result.json", "result")
+# ---------------------------------------------------------------------------------------------------------------- Flags
 
 
 def pick_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    at_hand = ["cuda"] * bool(gpus) + gpus + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    at_hand = []  # best first
+    if torch.cuda.device_count():
+        at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        at_hand.append("mps")
+    at_hand.append("cpu")
     if name not in ("auto", *at_hand):
         raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
     return torch.device(at_hand[0] if name == "auto" else name)
+
+
+def whole_number(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(float(words[0]))
 
 
 def flag(name: str) -> str:
@@ -517,18 +691,18 @@ def changes(args: Args, base: Args) -> dict[str, Any]:
 
 
 def read_flags(argv: list[str] | None, defaults: Args) -> Args:
-    """tyro, with its complaints on one line, and the range of every number checked."""
-    with contextlib.redirect_stderr(io.StringIO()) as complaint:
-        try:
-            args = tyro.cli(Args, args=argv, default=defaults)
-        except SystemExit as stop:
-            text = re.sub(r"\x1b\[[\d;]*m|│|╭.*", "", complaint.getvalue()).split("─")[0]  # the box's first part
-            raise SystemExit(stop.code and f"{' '.join(text.split())} (see --help)") from None
-    for name, value in asdict(args).items():
-        high = 1 if name in ("gamma", "gae_lambda") or name.endswith(("_prob", "_share")) else 2**31 - 1
-        may_be_zero = high == 1 or name.endswith(("seed", "_coef", "background_components"))
-        if type(value) in (int, float) and not (0 < value <= high or (value == 0 and may_be_zero)):
-            raise SystemExit(f"{flag(name)} {value} must be {'at least' if may_be_zero else 'above'} 0, up to {high}")
+    """tyro, and then a check of each number against the `Range` beside its flag."""
+    args = tyro.cli(Args, args=argv, default=defaults)
+    for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
+        value = getattr(args, name)
+        for allowed in getattr(annotation, "__metadata__", ()):
+            if isinstance(allowed, Range) and isinstance(value, int | float):
+                high_enough = value >= allowed.low if allowed.low_allowed else value > allowed.low
+                if not (high_enough and value <= allowed.high):
+                    bound = "at least" if allowed.low_allowed else "above"
+                    raise SystemExit(
+                        f"{flag(name)} {value} must be {bound} {allowed.low}; the limit is {allowed.high:,}"
+                    )
     return args
 
 

@@ -27,11 +27,13 @@ import shlex
 import signal
 import sys
 import time
+import typing
 import zipfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import filelock
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -41,25 +43,34 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import IncrementalPCA
 from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, silhouette_score
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 import hunter_env
 
-SCRIPT, FORMAT = Path(__file__).stem, 1  # FORMAT numbers the layout of every file written here
+# ------------------------------------------------------------------------------------------------------------- Settings
 
 
-def whole_number(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
+class Range(NamedTuple):
+    """The values that a flag may take."""
+
+    low: float
+    high: float = 2**31 - 1
+    low_allowed: bool = True
 
 
 Int = Annotated[  # an int flag that also takes 1e6
     int,
-    tyro.constructors.PrimitiveConstructorSpec(1, "INT", whole_number, lambda x: type(x) is int, lambda x: [f"{x}"]),
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="INT",
+        instance_from_str=lambda words: whole_number(words),
+        is_instance=lambda value: type(value) is int,
+        str_from_instance=lambda value: [str(value)],
+    ),
 ]
+Count = Annotated[Int, Range(1)]
+Positive = Annotated[float, Range(0, low_allowed=False)]
 
 
 @dataclass
@@ -68,20 +79,22 @@ class Args:
 
     env_id: str | None = None  # the game to watch, by default Hunter-Z4C4-v0; with --frames, the game that they show
     frames: str | None = None  # learn from a folder of screenshots or an .npy file of frames, not from random play
-    num_frames: Int = 100_000  # frames of random play to collect; the most to take from --frames
-    num_categories: Int | Literal["auto"] = 4  # C of Eq. 2; auto picks 2 to 12 by silhouette
-    object_size: float = 8.3  # expected side of an object, in pixels of the 64x64 frame
-    background_components: Int = 0  # K of Appendix B; with 0 the module is off and the background is the median frame
-    sigma: float = 0.1  # pixel noise of the background (the foreground's is 1.5 times it); lower finds fainter objects
-    pca_components: Int = 4  # d of Eq. 2
-    train_steps: Int = 2000  # gradient steps
-    batch_size: Int = 8  # frames per gradient step
-    learning_rate: float = 1e-3  # Adam's step size; it falls to 0 over the last 30% of the steps
-    seed: Int = 1  # seeds the frames, the weights and the clustering
+    num_frames: Annotated[Int, Range(1, 1_000_000)] = 100_000  # frames of random play; the most to take from --frames
+    num_categories: Annotated[Int | Literal["auto"], Range(1, 64)] = 4  # C of Eq. 2; auto picks 2 to 12 by silhouette
+    object_size: Annotated[float, Range(0, 32, low_allowed=False)] = 8.3  # an object's side in the 64x64 frame
+    background_components: Annotated[Int, Range(0, 16)] = 0  # K of Appendix B; with 0, the median frame serves
+    sigma: Positive = (
+        0.1  # pixel noise of the background (the foreground's is 1.5 times it); lower finds fainter objects
+    )
+    pca_components: Annotated[Int, Range(1, 192)] = 4  # d of Eq. 2
+    train_steps: Count = 2000  # gradient steps
+    batch_size: Annotated[Int, Range(1, 1024)] = 8  # frames per gradient step
+    learning_rate: Positive = 1e-3  # Adam's step size; it falls to 0 over the last 30% of the steps
+    seed: Annotated[Int, Range(0)] = 1  # seeds the frames, the weights and the clustering
 
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
     run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
-    save_every: Int = 500  # gradient steps between checkpoints
+    save_every: Count = 500  # gradient steps between checkpoints
 
     # Flags that leave training as it is, and so may differ when a run is resumed.
     FREE: ClassVar = ("device", "run_dir", "save_every")
@@ -100,58 +113,88 @@ RECIPES: dict[str, dict[str, Any]] = {
     "other": {"num_categories": "auto", "num_frames": 20_000},
 }
 
+FRAME = 64  # a frame's side, in pixels
+GRID = 8  # H and W: the cells across a frame
+CELL = FRAME // GRID  # a cell's side, in pixels
+
 # ------------------------------------------------------------------------------------------- Finding objects (Eq. 1, 2)
+
+GLIMPSE = 8  # the side, in pixels, to which every box is resampled
+GLIMPSE_LENGTH = 3 * GLIMPSE**2
+WHAT = 16  # the length of z_what
+TAU = 0.8  # a box holds an object if z_pres is at least this likely
 
 
 class Detector(nn.Module):
     """The inference half of SPACE (Eq. 1): each cell of an 8x8 grid proposes one box. Lengths are in pixels."""
 
     cell_centres: Tensor
+    glimpse_points: Tensor
 
     def __init__(self, num_categories: int, relative: bool = False) -> None:
         super().__init__()
         self.relative = relative
         self.grid = nn.Sequential(
-            *(nn.Conv2d(3, 16, 4, stride=4), nn.GroupNorm(4, 16), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(16, 32, 4, stride=2, padding=1), nn.GroupNorm(8, 32), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(32, 64, 1), nn.GroupNorm(8, 64), nn.ReLU(inplace=True)),
-            nn.Conv2d(64, 11, 1),  # z_pres's logit; the means, then the deviations, of scale (2), shift (2) and depth
+            nn.Conv2d(3, 16, 4, stride=4),
+            nn.GroupNorm(4, 16),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(16, 32, 4, stride=2, padding=1),
+            nn.GroupNorm(8, 32),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(32, 64, 1),
+            nn.GroupNorm(8, 64),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(64, 1 + 5 + 5, 1),  # see `propose`
         )
-        self.what = nn.Sequential(nn.Linear(192, 128), nn.CELU(), nn.Linear(128, 32))  # z_what's means and deviations
-        self.category = nn.Linear(192, num_categories)  # Eq. 2: PCA and the nearest centre, folded into one layer
-        centres = torch.arange(4.0, 64, 8)
-        self.register_buffer("cell_centres", torch.cartesian_prod(centres, centres).flip(1), persistent=False)  # x, y
+        self.what = nn.Sequential(nn.Linear(GLIMPSE_LENGTH, 128), nn.CELU(), nn.Linear(128, 2 * WHAT))  # mean, spread
+        self.category = nn.Linear(GLIMPSE_LENGTH, num_categories)  # Eq. 2: PCA and the nearest centre, as one layer
+        self.register_buffer("cell_centres", FRAME * square_centres(GRID), persistent=False)
+        self.register_buffer("glimpse_points", square_centres(GLIMPSE).T.contiguous() - 0.5, persistent=False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The K surest boxes, surest first, with no sampling. K is just enough for the fullest of the B images.
 
         Returns whether each holds an object (B, K), its centre and size (B, K, 2) and its glimpse (B, K, 192).
         """
-        logit, mean, _ = self.propose(images)
-        probability, cell = logit.sigmoid().sort(dim=1, descending=True, stable=True)
-        present = probability >= 0.8  # tau
+        pres_logit, mean, _ = self.propose(images)
+        probability, cell = pres_logit.sigmoid().sort(dim=1, descending=True, stable=True)
+        present = probability >= TAU
         count = max(1, int(present.sum(1).max()))
-        centre, size = (x.take_along_dim(cell[:, :count, None], 1) for x in self.boxes(mean))
-        return present[:, :count], centre, size, self.crop(images, centre, size)
+        present, cell = present[:, :count], cell[:, :count, None]
+        centre, size = self.boxes(mean)
+        centre, size = centre.take_along_dim(cell, 1), size.take_along_dim(cell, 1)
+        return present, centre, size, self.crop(images, centre, size)
 
     def propose(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        out = self.grid(images).flatten(2).mT  # (B, 64, 11)
-        return 8.8 * out[..., 0].tanh(), out[..., 1:6], out[..., 6:]
+        """For each cell: z_pres's logit, then the means and the raw spreads of scale (2), shift (2) and depth."""
+        pres_logit, mean, raw_std = self.grid(images).flatten(2).mT.split([1, 5, 5], 2)
+        return 8.8 * pres_logit[..., 0].tanh(), mean, raw_std  # SPACE's bound keeps the probability off 0 and 1
 
     def boxes(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        return self.cell_centres + 8 * z[..., 2:4].tanh(), 64 * z[..., :2].sigmoid()
+        """Scale, shift and depth (B, HW, 5) -> centres and sizes (B, HW, 2), as x and y."""
+        scale, shift, _depth = z.split([2, 2, 1], -1)
+        return self.cell_centres + CELL * shift.tanh(), FRAME * scale.sigmoid()
 
     def crop(self, images: Tensor, centre: Tensor, size: Tensor) -> Tensor:
-        """The 8x8 glimpse x_ij of every box, with one `grid_sample` per frame."""
-        points = (centre / 32 - 1)[..., None] + size[..., None] * ((self.cell_centres.T.contiguous() - 32) / 2048)
+        """The glimpse x_ij of every box, with one `grid_sample` per frame."""
+        half = FRAME / 2  # `grid_sample` measures in half frames, from the middle
+        points = (centre / half - 1)[..., None] + size[..., None] * (self.glimpse_points / half)  # (B, K, 2, pixels)
         return F.grid_sample(images, points.mT, align_corners=False).transpose(1, 2).flatten(2)
 
     def appearance(self, images: Tensor, glimpse: Tensor) -> Tensor:
         """What Eq. 2 clusters: the glimpses or, where the light changes, how they differ from the frame's ground."""
         if not self.relative:
             return glimpse
-        ground = images[..., 2::4, 2::4].flatten(2).sort().values[..., 128]  # (B, 3): the median colour
-        return F.normalize(glimpse**2 - ground.repeat_interleave(64, 1)[:, None] ** 2, dim=2)  # squares undo gamma
+        some_pixels = images[..., 2::4, 2::4].flatten(2)
+        median_colour = some_pixels.sort().values[..., some_pixels.shape[2] // 2]  # (B, 3)
+        ground = median_colour.repeat_interleave(GLIMPSE**2, 1)[:, None]
+        return F.normalize(glimpse**2 - ground**2, dim=2)  # squares undo gamma
+
+
+def square_centres(across: int) -> Tensor:
+    """The x and y of each square of a grid laid over the unit square, row by row: (across * across, 2)."""
+    centres = (torch.arange(across) + 0.5) / across
+    return torch.cartesian_prod(centres, centres).flip(1)
 
 
 def to_images(frames: Tensor) -> Tensor:
@@ -159,17 +202,24 @@ def to_images(frames: Tensor) -> Tensor:
     return frames.permute(0, 3, 1, 2).float().div_(255)
 
 
-def label_cells(detector: Detector, images: Tensor, side: int = 8) -> Tensor:
+def label_cells(detector: Detector, images: Tensor, side: int = CELL) -> Tensor:
     """The extended category (Section 3.1) of each cell of `side` pixels, (B, cells): 0 background, else 1 to C."""
     present, centre, _, glimpse = detector(images)
-    category = 1 + detector.category(detector.appearance(images, glimpse)).argmax(2)  # Eq. 2
-    across = 64 // side
-    x, y = (centre / side).long().clamp(0, across - 1).unbind(2)  # a box labels the cell that holds its centre...
-    claim = present * (category + 256 * torch.arange(x.shape[1], 0, -1, device=x.device))  # ...and the surer one wins
-    return claim.new_zeros(len(claim), across**2).scatter_reduce(1, across * y + x, claim, "amax") % 256
+    category = 1 + detector.category(detector.appearance(images, glimpse)).argmax(2)  # Eq. 2, for each box
+
+    # A box lies in the cell that holds its centre.
+    across = FRAME // side
+    column, row = (centre / side).long().clamp(0, across - 1).unbind(2)
+    cell = across * row + column
+
+    # Find each cell's surest box, which is its first, and take its category. One more box stands for the background.
+    batch, background = present.shape
+    box = torch.arange(background, device=images.device).float().where(present, background)  # MPS reduces no integers
+    surest = box.new_full((batch, across**2), background).scatter_reduce(1, cell, box, "amin")
+    return F.pad(category, (0, 1)).gather(1, surest.long())
 
 
-# ------------------------------------------------------------------------------------------------- SPACE (Appendix B)
+# --------------------------------------------------------------------------------------------------- SPACE (Appendix B)
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -178,8 +228,12 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 def gaussian(parameters: Tensor) -> tuple[Tensor, Tensor]:
     """A layer's output -> mean and deviation."""
-    mean, raw = parameters.chunk(2, -1)
-    return mean, F.softplus(raw) + 1e-4
+    mean, raw_std = parameters.chunk(2, -1)
+    return mean, to_std(raw_std)
+
+
+def to_std(raw_std: Tensor) -> Tensor:
+    return F.softplus(raw_std) + 1e-4
 
 
 def sample(mean: Tensor, std: Tensor) -> Tensor:
@@ -204,115 +258,138 @@ def pixel_log_likelihood(images: Tensor, mean: Tensor, sigma: Tensor) -> Tensor:
 
 
 def ramp(progress: float, start: float, end: float) -> float:
+    """0 until `start`, 1 from `end` on, and a straight line between."""
     return min(1.0, max(0.0, (progress - start) / (end - start)))
 
 
 class Foreground(nn.Module):
     """Samples z_pres, z_where, z_depth and z_what for each cell (Eq. 1) and paints the objects."""
 
+    SCALE, SHIFT, DEPTH = slice(0, 2), slice(2, 4), slice(4, 5)  # the parts of what `Detector.propose` gives
+
     def __init__(self, object_size: float, relative: bool) -> None:
         super().__init__()
         self.detector = Detector(1, relative)  # `cluster` fits its category layer after training
-        self.decoder = mlp(16, 128, 4 * 64)  # z_what -> an 8x8 sprite, RGB and alpha
-        self.scale_prior = math.log(object_size / (64 - object_size))
-        self.margin = 4 + round(object_size / 2)  # how far from its cell an object can reach
+        self.decoder = mlp(WHAT, 128, 4 * GLIMPSE**2)  # z_what -> a sprite, RGB and alpha
+        self.scale_prior = math.log(object_size / (FRAME - object_size))
+        self.margin = CELL // 2 + round(object_size / 2)  # how far from its cell an object can reach
+
+        # Boxes start on their cells, at the expected size, with deviations near 0.1.
         head: Any = self.detector.grid[-1]
-        head.weight.data *= 0.1  # boxes start on their cells, at the expected size, with deviations near 0.1
-        head.bias.data = torch.tensor([0, self.scale_prior, self.scale_prior, 0, 0, 0] + [-2.25] * 5)
+        head.weight.data *= 0.1
+        pres_logit, mean, raw_std = [0.0], [self.scale_prior, self.scale_prior, 0, 0, 0], [-2.25] * 5
+        head.bias.data = torch.tensor(pres_logit + mean + raw_std)
 
     def forward(self, images: Tensor, progress: float) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Returns the colours (B, 3, 64, 64), alpha (B, 64, 64) and each latent's KL (B,)."""
-        logit, mean, raw_std = self.detector.propose(images)
-        std = F.softplus(raw_std) + 1e-4
+        pres_logit, mean, raw_std = self.detector.propose(images)
+        std = to_std(raw_std)
         temperature = 2.5 - 1.5 * ramp(progress, 0, 0.3)
-        z_pres = ((logit + torch.rand_like(logit).logit(1e-6)) / temperature).sigmoid()  # a relaxed Bernoulli
+        noise = torch.rand_like(pres_logit).logit(1e-6)
+        z_pres = ((pres_logit + noise) / temperature).sigmoid()  # a relaxed Bernoulli
         z = sample(mean, std)  # z_where (scale, shift) and z_depth
         centre, size = self.detector.boxes(z)
-        what = gaussian(self.detector.what(self.detector.crop(images, centre, size)))
-        sprites = self.decoder(sample(*what)).sigmoid().unflatten(2, (4, 8, 8))
-        colours, alpha = self.paint(sprites, z_pres, z[..., 4], centre, size)
+        what_mean, what_std = gaussian(self.detector.what(self.detector.crop(images, centre, size)))
+        z_what = sample(what_mean, what_std)
+        sprites = self.decoder(z_what).sigmoid().unflatten(2, (4, GLIMPSE, GLIMPSE))
+        colours, alpha = self.paint(sprites, z_pres, z[..., self.DEPTH.start], centre, size)
 
-        present = logit.sigmoid()  # only objects that are there pay for their latents
-        where = gaussian_kl(mean[..., :2], std[..., :2], self.scale_prior, 0.1) + gaussian_kl(
-            mean[..., 2:4], std[..., 2:4]
-        )
+        present = pres_logit.sigmoid()  # only objects that are there pay for their latents
+        kl_scale = gaussian_kl(mean[..., self.SCALE], std[..., self.SCALE], self.scale_prior, 0.1)
+        kl_shift = gaussian_kl(mean[..., self.SHIFT], std[..., self.SHIFT])
+        pres_prior = 0.1 * 1e-3 ** ramp(progress, 0.3, 0.6)  # objects grow dearer once they can be drawn
         kl = {
-            "kl_pres": bernoulli_kl(logit, prior=0.1 * 1e-3 ** ramp(progress, 0.3, 0.6)),
-            "kl_where": present * where,
-            "kl_depth": present * gaussian_kl(mean[..., 4:], std[..., 4:]),
-            "kl_what": present * gaussian_kl(*what),
+            "kl_pres": bernoulli_kl(pres_logit, pres_prior),
+            "kl_where": present * (kl_scale + kl_shift),
+            "kl_depth": present * gaussian_kl(mean[..., self.DEPTH], std[..., self.DEPTH]),
+            "kl_what": present * gaussian_kl(what_mean, what_std),
         }
         return colours, alpha, {name: value.sum(1) for name, value in kl.items()}
 
     def paint(
         self, sprites: Tensor, z_pres: Tensor, z_depth: Tensor, centre: Tensor, size: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Blend sprites (B, 64, 4, 8, 8), each drawn in a window around its cell rather than on a whole canvas."""
-        window, device = 8 + 2 * self.margin, sprites.device
-        pixels = torch.arange(window, device=device) + 0.5 - window / 2  # measured from the cell's centre
+        """Blend sprites (B, HW, 4, 8, 8), each drawn in a window around its cell rather than on a whole canvas."""
+        # Bilinear scaling is one matrix for the columns and one for the rows.
+        window = CELL + 2 * self.margin
+        pixels = torch.arange(window, device=sprites.device) + 0.5 - window / 2  # measured from the cell's centre
         shift = (centre - self.detector.cell_centres)[..., None]
-        source = (pixels - shift) * (8 / size[..., None]) + 3.5  # (B, 64, xy, window): where in the sprite each lies
-        across, down = (1 - (source[..., None] - torch.arange(8, device=device)).abs()).relu().unbind(2)  # bilinear
+        source = (pixels - shift) * (GLIMPSE / size[..., None]) + (GLIMPSE - 1) / 2  # where in the sprite each lies
+        distance = (source[..., None] - torch.arange(GLIMPSE, device=sprites.device)).abs()
+        across, down = (1 - distance).relu().unbind(2)  # (B, HW, window, 8) each
 
         # Where objects overlap, each is weighted by its alpha and its nearness.
         alpha = sprites[:, :, 3:] * z_pres[..., None, None, None]
         weight = alpha * (-z_depth).sigmoid()[..., None, None, None]
-        layers = torch.cat([weight * alpha * sprites[:, :, :3], weight * alpha, weight], 2)  # (B, 64, 5, 8, 8)
-        layers = (layers.flatten(2, 3) @ across.mT).unflatten(2, (5, 8))
-        layers = down[:, :, None] @ layers  # (B, 64, 5, window, window)
-        canvas = F.fold(layers.flatten(2).mT, 64, window, padding=self.margin, stride=8)
-        canvas = canvas[:, :4] / (canvas[:, 4:] + 1e-3)
-        return canvas[:, :3], canvas[:, 3]
+        layers = torch.cat([weight * alpha * sprites[:, :, :3], weight * alpha, weight], 2)  # RGB, alpha, weight
+        layers = (layers.flatten(2, 3) @ across.mT).unflatten(2, (-1, GLIMPSE))
+        layers = down[:, :, None] @ layers  # (B, HW, 5, window, window)
+        canvas = F.fold(layers.flatten(2).mT, FRAME, window, padding=self.margin, stride=CELL)
+        rgba = canvas[:, :4] / (canvas[:, 4:] + 1e-3)
+        return rgba[:, :3], rgba[:, 3]
 
 
 class Background(nn.Module):
     """K components, inferred one after another: z_m says where each lies, and z_c how it recolours the median frame."""
 
-    LATENT = 8
+    LATENT = 8  # the length of z_m and of z_c
+    WIDTH = 64  # of every hidden layer
+    POOL = 4  # the networks see the frame shrunk by this factor...
+    MASK = 4  # ...and draw masks with this side, which are then stretched
 
     def __init__(self, components: int) -> None:
         super().__init__()
-        self.components, latent = components, self.LATENT
-        self.image_code = mlp(3 * 16 * 16, 64, 64)
-        self.mask_posterior, self.mask_posterior_head = nn.LSTMCell(64 + latent, 64), nn.Linear(64, 2 * latent)
-        self.mask_prior, self.mask_prior_head = nn.LSTMCell(latent, 64), nn.Linear(64, 2 * latent)
-        self.mask_decoder = mlp(latent, 64, 4 * 4)
-        self.colour_posterior, self.colour_prior = mlp(4 * 16 * 16, 64, 2 * latent), mlp(latent, 64, 2 * latent)
-        self.colour_decoder = mlp(latent, 64, 3 * 4)
+        self.components = components
+        latent, width, pixels = self.LATENT, self.WIDTH, (FRAME // self.POOL) ** 2
+        self.image_code = mlp(3 * pixels, width, width)
+        self.mask_posterior = nn.LSTMCell(width + latent, width)
+        self.mask_posterior_head = nn.Linear(width, 2 * latent)
+        self.mask_prior = nn.LSTMCell(latent, width)
+        self.mask_prior_head = nn.Linear(width, 2 * latent)
+        self.mask_decoder = mlp(latent, width, self.MASK**2)
+        self.colour_posterior = mlp((3 + 1) * pixels, width, 2 * latent)  # from the frame and the component's mask
+        self.colour_prior = mlp(latent, width, 2 * latent)
+        self.colour_decoder = mlp(latent, width, 3 * (3 + 1))  # an affine map of RGB
 
     def forward(self, images: Tensor, median: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns ln pi (B, K, 64, 64), the components' colours (B, K, 3, 64, 64) and the KL (B,)."""
-        small = F.avg_pool2d(images - median, 4).flatten(1) * 4
-        code, z = self.image_code(small), images.new_zeros(len(images), self.LATENT)
+        small = F.avg_pool2d(images - median, self.POOL).flatten(1) * 4  # scaled to about unit spread
+        code = self.image_code(small)
+
+        # Masks: q(z_m_k | z_m_<k, x) against p(z_m_k | z_m_<k).
+        z = images.new_zeros(len(images), self.LATENT)
+        kl = images.new_zeros(len(images))
         posterior_state = prior_state = None
-        kl, latents = images.new_zeros(len(images)), []
-        for _ in range(self.components):  # q(z_m_k | z_m_<k, x) against p(z_m_k | z_m_<k)
+        latents = []
+        for _ in range(self.components):
             posterior_state = self.mask_posterior(torch.cat([code, z], 1), posterior_state)
             prior_state = self.mask_prior(z, prior_state)
             posterior = gaussian(self.mask_posterior_head(posterior_state[0]))
-            kl = kl + gaussian_kl(*posterior, *gaussian(self.mask_prior_head(prior_state[0])))
+            prior = gaussian(self.mask_prior_head(prior_state[0]))
+            kl = kl + gaussian_kl(*posterior, *prior)
             z = sample(*posterior)
             latents.append(z)
-        z_m = torch.stack(latents, 1)  # (B, K, 8)
-        logits = F.interpolate(self.mask_decoder(z_m).unflatten(2, (4, 4)), size=64, mode="bilinear")
-        log_pi = stick_breaking(logits)
+        z_m = torch.stack(latents, 1)  # (B, K, latent)
+        logits = self.mask_decoder(z_m).unflatten(2, (self.MASK, self.MASK))
+        log_pi = stick_breaking(F.interpolate(logits, size=FRAME, mode="bilinear"))
 
-        masks = F.avg_pool2d(log_pi.clamp(min=-5), 4).flatten(2) / 5
-        posterior = gaussian(
-            self.colour_posterior(torch.cat([small[:, None].expand(-1, self.components, -1), masks], 2))
-        )
-        kl = kl + gaussian_kl(*posterior, *gaussian(self.colour_prior(z_m))).sum(1)
-        tint = 0.1 * self.colour_decoder(sample(*posterior)).unflatten(2, (3, 4))  # (B, K, 3, 4): affine in RGB
+        # Colours: q(z_c_k | z_m_k, x) against p(z_c_k | z_m_k).
+        masks = F.avg_pool2d(log_pi.clamp(min=-5), self.POOL).flatten(2) / 5
+        seen = torch.cat([small[:, None].expand(-1, self.components, -1), masks], 2)
+        posterior = gaussian(self.colour_posterior(seen))
+        prior = gaussian(self.colour_prior(z_m))
+        kl = kl + gaussian_kl(*posterior, *prior).sum(1)
+        tint = 0.1 * self.colour_decoder(sample(*posterior)).unflatten(2, (3, 3 + 1))
         change = tint[..., :3] @ median.flatten(1) + tint[..., 3:]
-        return log_pi, median + change.unflatten(3, (64, 64)), kl
+        return log_pi, median + change.unflatten(3, (FRAME, FRAME)), kl
 
 
 def stick_breaking(logits: Tensor) -> Tensor:
     """Logits (B, K, ...) -> ln pi. Each component takes its share of what is left, and the last takes the rest."""
     zero = torch.zeros_like(logits[:, :1])
-    return torch.cat([F.logsigmoid(logits[:, :-1]), zero], 1) + torch.cat(
-        [zero, F.logsigmoid(-logits[:, :-1]).cumsum(1)], 1
-    )
+    log_share = torch.cat([F.logsigmoid(logits[:, :-1]), zero], 1)
+    log_left = torch.cat([zero, F.logsigmoid(-logits[:, :-1]).cumsum(1)], 1)
+    return log_share + log_left
 
 
 class Space(nn.Module):
@@ -364,102 +441,176 @@ def find_objects(detector: Detector, frames: np.ndarray) -> tuple[Tensor, Tensor
 def cluster(detector: Detector, frames: np.ndarray, args: Args) -> dict[str, Any]:
     """Fit Eq. 2 to the objects in these frames and store it in `detector.category`. Returns what was found."""
     corners, _, objects = (x.numpy() for x in find_objects(detector, frames))
-    if len(objects) > 0.95 * 64 * len(frames):
-        raise SystemExit(
-            "nearly every cell fires, so the background was taken for objects: "
-            "raise --sigma, or let --background-components 3 explain a background that changes"
-        )
-    if len(objects) < max(0.01 * len(frames), 20, args.pca_components):
-        raise SystemExit(
-            "almost no cell fires, so no objects were found: "
-            "lower --sigma, raise --train-steps, or check --object-size and that something moves in the frames"
-        )
-    if detector.relative:  # no cell counts for more than a typical one, or a status bar takes several categories
-        cell = ((corners[:, :2] + corners[:, 2:]) // 16).clip(0, 7).astype(int) @ [1, 8]
-        fired = np.bincount(cell)
-        weight = 1 / np.maximum(fired[cell], np.median(fired[fired > 0]))
-        objects = np.random.default_rng(args.seed).choice(objects, len(objects), p=weight / weight.sum())
+    check_objects(objects, len(frames), args)
+    if detector.relative:
+        objects = even_out(objects, corners, args.seed)
     pca = IncrementalPCA(args.pca_components, batch_size=4096).fit(objects)
-    points, distinct = pca.transform(objects), len(np.unique(objects.round(2), axis=0))
-    counts = range(2, 13) if args.num_categories == "auto" else [args.num_categories]
-    fits = {c: KMeans(c, n_init=10, random_state=args.seed).fit(points) for c in counts if c <= distinct}
-    if not fits:
-        raise SystemExit(f"only {distinct} different objects were found: ask for fewer with --num-categories")
-    silhouettes = dict.fromkeys(fits, 0.0)
-    for c in fits.keys() - {1, len(points)}:  # for those two it is undefined
-        silhouettes[c] = float(silhouette_score(points, fits[c].labels_, sample_size=5000, random_state=0))
+    points = pca.transform(objects)
+    fits = {c: KMeans(c, n_init=10, random_state=args.seed).fit(points) for c in counts_to_try(objects, args)}
+    silhouettes = {c: silhouette(points, fit) for c, fit in fits.items()}
     count = max(silhouettes, key=lambda c: silhouettes[c])
 
     # The nearest centre m to P(x - mean) is the one with the largest m.P(x - mean) - |m|^2 / 2, which is linear in x.
     centres = fits[count].cluster_centers_
     weight = centres @ pca.components_
-    detector.category = nn.Linear(192, count)
+    bias = -weight @ pca.mean_ - (centres**2).sum(1) / 2
+    detector.category = nn.Linear(GLIMPSE_LENGTH, count)
     detector.category.weight.data = torch.tensor(weight).float()
-    detector.category.bias.data = torch.tensor(-weight @ pca.mean_ - (centres**2).sum(1) / 2).float()
+    detector.category.bias.data = torch.tensor(bias).float()
     return {"num_categories": count, "silhouettes": silhouettes, "boxes_per_frame": len(objects) / len(frames)}
 
 
-# ------------------------------------------------------------------------------------------------ Scores and pictures
+def even_out(objects: np.ndarray, corners: np.ndarray, seed: int) -> np.ndarray:
+    """Resample so that no cell counts for more than a typical one. Else a status bar takes several categories."""
+    centre = (corners[:, :2] + corners[:, 2:]) / 2
+    column, row = (centre // CELL).clip(0, GRID - 1).astype(int).T
+    cell = GRID * row + column
+    fired = np.bincount(cell)
+    weight = 1 / np.maximum(fired[cell], np.median(fired[fired > 0]))
+    return np.random.default_rng(seed).choice(objects, len(objects), p=weight / weight.sum())
 
 
-@torch.no_grad()
-def label_tiles(detector: Detector, frames: np.ndarray, side: int) -> np.ndarray:
-    """(N, rows, columns): the category on each of the game's tiles, which are `side` pixels wide."""
-    labels = [label_cells(detector, to_images(chunk), side) for chunk in torch.from_numpy(frames).split(250)]
-    return torch.cat(labels).view(-1, 64 // side, 64 // side).numpy()
+def silhouette(points: np.ndarray, fit: KMeans) -> float:
+    """How well the clusters stand apart, from -1 to 1; 0 where that is undefined."""
+    if fit.n_clusters in (1, len(points)):
+        return 0.0
+    return float(silhouette_score(points, fit.labels_, sample_size=5000, random_state=0))
 
 
-def score(
-    labels: np.ndarray, truth: np.ndarray, kinds: tuple[str, ...], count: int
-) -> tuple[dict[str, Any], list[str]]:
-    """Compare categories with the true kinds, tile by tile. Also names each category after its commonest kind."""
-    anywhere = np.bincount(labels.ravel(), minlength=1 + count)
-    labels = labels[:, : truth.shape[1], : truth.shape[2]]  # Crafter's inventory has no truth
-    table = np.zeros((1 + count, len(kinds)), np.int64)
-    np.add.at(table, (labels, truth), 1)
-    nothing = kinds.index("grass") if "grass" in kinds else 0  # the kind that is no object
-    matched = np.array([nothing, *table[1:].argmax(1)])
-    found, present = labels > 0, table.sum(0)
-    discovery = {
-        "frames": len(truth),
-        "cell_accuracy": float((matched[labels] == truth).mean()),
-        "precision": float((found & (truth != nothing)).sum() / max(1, found.sum())),
-        "recall": {kinds[k]: float(table[1:, k].sum() / present[k]) for k in range(1, len(kinds)) if present[k]},
-        "ari": float(adjusted_rand_score(truth[found], labels[found])),
-        "ami": float(adjusted_mutual_info_score(truth[found], labels[found])),
+# ------------------------------------------------------------------------------------------------------------- Training
+
+LOG_EVERY = 50  # gradient steps
+
+
+def elbo_step(
+    args: Args, model: Space, optimizer: torch.optim.Optimizer, frames: Tensor, step: int
+) -> dict[str, Tensor]:
+    """One gradient step on a random batch of the frames. Returns the terms of its ELBO."""
+    progress = step / args.train_steps
+    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - ramp(progress, 0.7, 1))
+    batch = frames[torch.randint(len(frames), (args.batch_size,))]
+    elbo, terms = model(to_images(batch.to(model.median.device)), progress)
+    optimizer.zero_grad()
+    (-elbo).backward()
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    return terms | {"elbo": elbo, "grad_norm": grad_norm}
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train or resume the run that `parse_args` described, and write its detector. Returns its result."""
+    device, earlier = pick_device(args.device), earlier_run(args)
+    frames, frames_id = given_frames(args, earlier)
+    if earlier and earlier["kind"] == "result":
+        print(f"{args.run_dir} is finished.")
+        return earlier
+    grids = np.empty(0)
+    if not args.frames:
+        frames, grids = collect(args.env_id or "", args.num_frames, args.seed)
+    shuffled = frames[np.random.default_rng(args.seed).permutation(len(frames))[:5000]]
+
+    # Train SPACE by its ELBO.
+    torch.manual_seed(args.seed)
+    median = to_images(torch.from_numpy(np.median(shuffled[:1000], 0, keepdims=True)))[0].contiguous()
+    model = Space(args, median).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), args.learning_rate, fused=True)
+    with Run(args, args.train_steps, earlier, model=model, optimizer=optimizer) as run:
+        run.kept["frames_id"] = frames_id
+        while run.step < args.train_steps:
+            steps = range(run.step, min(run.step + LOG_EVERY, args.train_steps))
+            history = []
+            for step in steps:
+                terms = elbo_step(args, model, optimizer, torch.from_numpy(frames), step)
+                history.append(torch.stack(list(terms.values())).detach())
+            means = dict(zip(terms, torch.stack(history).mean(0).tolist(), strict=True))
+            run.kept.setdefault("curve", []).append([steps.stop, round(means["elbo"], 1)])
+            run.advance(steps.stop, {f"losses/{name}": mean for name, mean in means.items()})
+
+    # Cluster what it finds. That completes the detector: only then may the truth be looked at.
+    detector = model.foreground.detector.cpu()
+    clusters = cluster(detector, shuffled, args)
+    return publish(run, detector, clusters, shuffled, grids)
+
+
+# ======================================================================================================================
+# Nothing below is needed to understand the method: it evaluates, keeps files and reads flags.
+# ======================================================================================================================
+
+SCRIPT = Path(__file__).stem
+FORMAT = 1  # numbers the layout of every file written here
+
+# -------------------------------------------------------------------------------------------------- Around the training
+
+
+def given_frames(args: Args, earlier: dict[str, Any] | None) -> tuple[np.ndarray, str | None]:
+    """The frames of --frames and their hash, which a run that has begun must find unchanged."""
+    if not args.frames:
+        return np.empty(0), None
+    frames = read_frames(Path(args.frames), args.num_frames)
+    frames_id = hashlib.sha256(frames.data).hexdigest()[:8]
+    if earlier and earlier.get("kept", earlier).get("frames_id") not in (None, frames_id):
+        raise SystemExit(f"--frames {args.frames} has changed since {args.run_dir} began: choose another --run-dir")
+    return frames, frames_id
+
+
+def check_objects(objects: np.ndarray, num_frames: int, args: Args) -> None:
+    if len(objects) > 0.95 * GRID * GRID * num_frames:
+        raise SystemExit(
+            "nearly every cell fires, so the background was taken for objects: "
+            "raise --sigma, or let --background-components 3 explain a background that changes"
+        )
+    if len(objects) < max(0.01 * num_frames, 20, args.pca_components):
+        raise SystemExit(
+            "almost no cell fires, so no objects were found: "
+            "lower --sigma, raise --train-steps, or check --object-size and that something moves in the frames"
+        )
+
+
+def counts_to_try(objects: np.ndarray, args: Args) -> list[int]:
+    """The numbers of categories that were asked for and that these objects can fill."""
+    distinct = len(np.unique(objects.round(2), axis=0))
+    asked = range(2, 13) if args.num_categories == "auto" else [args.num_categories]
+    if min(asked) > distinct:
+        raise SystemExit(f"only {distinct} different objects were found: ask for fewer with --num-categories")
+    return [count for count in asked if count <= distinct]
+
+
+def publish(
+    run: "Run", detector: Detector, clusters: dict[str, Any], frames: np.ndarray, grids: np.ndarray
+) -> dict[str, Any]:
+    """Score and name the categories where the game has a true grid. Write the pictures, detector and result."""
+    args, env_id = run.args, run.args.env_id or ""
+    names = ["unnamed"] * clusters["num_categories"]
+    findings = {"eval": {}, **run.kept}
+    findings["curve"] = findings["curve"][:: math.ceil(len(findings["curve"]) / 50)]
+    if truth := hunter_env.true_kinds(env_id):
+        kinds, side = truth
+        unseen, unseen_grids = collect(env_id, max(1000, args.num_frames // 5), hunter_env.EVAL_SEED)
+        discovery, names = score(label_tiles(detector, unseen, side), unseen_grids, kinds, len(names))
+        print(json.dumps(discovery, indent=1))
+        counts = {kind: float((grids == k).sum() / len(grids)) for k, kind in enumerate(kinds) if len(grids)}
+        findings["discovery"] = discovery | {"objects_per_frame": counts}  # Table 5
+    draw_boxes(detector, frames).save(run.folder / "boxes.png")
+    draw_categories(detector, frames, names).save(run.folder / "categories.png")
+    findings |= {"clusters": clusters | {"names": names}, "detector_id": write_detector(detector, names, args)}
+    return write_result(run.folder, args, args.train_steps, run.seconds, findings)
+
+
+def write_detector(detector: Detector, names: list[str], args: Args) -> str:
+    """Write detector.pt, and return the hash of its weights."""
+    path, weights = Path(args.run_dir, "detector.pt"), dict(detector.state_dict())
+    settings = {name: x for name, x in asdict(args).items() if x is not None and not name.startswith(Args.FREE)}
+    contents: dict[str, Any] = {
+        "id": fingerprint({name: tensor.tolist() for name, tensor in weights.items()}),
+        "command": f"python {SCRIPT}.py " + " ".join(shlex.join([flag(name), str(x)]) for name, x in settings.items()),
+        "game": args.env_id and hunter_env.game_of(args.env_id),
+        "names": names,
+        "relative": detector.relative,
+        "weights": weights,
     }
-    on_grid = 2 * table.sum(1) > anywhere
-    return discovery, [kinds[matched[c]] if on_grid[c] else "unnamed" for c in range(1, 1 + count)]
-
-
-def colour(category: int) -> str:
-    return f"hsl({round(137.5 * category) % 360}, 100%, {(50, 75)[category // 4 % 2]}%)"
-
-
-def draw_boxes(detector: Detector, frames: np.ndarray) -> Image.Image:
-    """Fig. 10: twelve frames with each object boxed in its category's colour."""
-    frames, sheet = frames[:12], Image.new("RGB", (4 * 260 - 4, 3 * 260 - 4), "white")
-    for i, frame in enumerate(frames):
-        corners, _, appearances = find_objects(detector, frame[None])
-        picture = Image.fromarray(frame.repeat(4, 0).repeat(4, 1))
-        for box, c in zip((4 * corners).tolist(), detector.category(appearances).argmax(1).tolist(), strict=True):
-            ImageDraw.Draw(picture).rectangle(box, outline=colour(c), width=2)
-        sheet.paste(picture, (i % 4 * 260, i // 4 * 260))
-    return sheet
-
-
-def draw_categories(detector: Detector, frames: np.ndarray, names: list[str]) -> Image.Image:
-    """Fig. 9: a row of glimpses for each category, with its number, name and count per frame."""
-    frames, sheet = frames[:1000], Image.new("RGB", (170 + 20 * 44, 44 * len(names)), "white")
-    _, glimpses, appearances = find_objects(detector, frames)
-    categories, pen = detector.category(appearances).argmax(1), ImageDraw.Draw(sheet)
-    for c, name in enumerate(names):
-        members = (255 * glimpses[categories == c]).round().byte().view(-1, 3, 8, 8).permute(0, 2, 3, 1).numpy()
-        pen.rectangle((0, 44 * c + 2, 14, 44 * c + 41), fill=colour(c))
-        pen.text((22, 44 * c + 5), f"{c + 1}  {name}\n{len(members) / len(frames):.2f} a frame", "black", font_size=14)
-        for i, member in enumerate(members[:: max(1, len(members) // 20)][:20]):
-            sheet.paste(Image.fromarray(member.repeat(5, 0).repeat(5, 1)), (170 + 44 * i, 44 * c + 2))
-    return sheet
+    store(path, "detector", args, contents)
+    print(f"Wrote {path}, with {len(names)} categories. Look at boxes.png and categories.png beside it.")
+    return contents["id"]
 
 
 # --------------------------------------------------------------------------------------------------------------- Frames
@@ -546,85 +697,72 @@ def read_frames(path: Path, limit: int) -> np.ndarray:
     return frames
 
 
-# ------------------------------------------------------------------------------------------------------------- Training
+# -------------------------------------------------------------------------------------------------- Scores and pictures
 
 
-def train(args: Args) -> dict[str, Any]:
-    """Train or resume the run that `parse_args` described, and write its detector. Returns its result."""
-    device, earlier = pick_device(args.device), earlier_run(args)
-    env_id = args.env_id or ""  # empty for the screenshots of an unnamed game
-    frames, grids, frames_id = np.empty(0), np.empty(0), None
-    if args.frames:
-        frames = read_frames(Path(args.frames), args.num_frames)
-        frames_id = hashlib.sha256(frames.data).hexdigest()[:8]
-    if earlier and earlier.get("kept", earlier).get("frames_id") not in (None, frames_id):
-        raise SystemExit(f"--frames {args.frames} has changed since {args.run_dir} began: choose another --run-dir")
-    if earlier and earlier["kind"] == "result":
-        print(f"{args.run_dir} is finished.")
-        return earlier
-    if not args.frames:
-        frames, grids = collect(env_id, args.num_frames, args.seed)
-    shuffled = frames[np.random.default_rng(args.seed).permutation(len(frames))[:5000]]
-
-    # Train SPACE by its ELBO.
-    torch.manual_seed(args.seed)
-    median = to_images(torch.from_numpy(np.median(shuffled[:1000], 0, keepdims=True)))[0].contiguous()
-    model = Space(args, median).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), args.learning_rate, fused=True)
-    with Run(args, args.train_steps, earlier, model=model, optimizer=optimizer) as run:
-        run.kept["frames_id"] = frames_id
-        while run.step < args.train_steps:
-            steps, history = range(run.step, min(run.step + 50, args.train_steps)), []
-            for step in steps:
-                progress = step / args.train_steps
-                optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - ramp(progress, 0.7, 1))
-                batch = torch.from_numpy(frames)[torch.randint(len(frames), (args.batch_size,))]
-                elbo, terms = model(to_images(batch.to(device)), progress)
-                optimizer.zero_grad()
-                (-elbo).backward()
-                terms |= {"elbo": elbo, "grad_norm": nn.utils.clip_grad_norm_(model.parameters(), 1.0)}
-                optimizer.step()
-                history.append(torch.stack(list(terms.values())).detach())
-            means = dict(zip(terms, torch.stack(history).mean(0).tolist(), strict=True))
-            run.kept.setdefault("curve", []).append([steps.stop, round(means["elbo"], 1)])
-            run.advance(steps.stop, {f"losses/{name}": mean for name, mean in means.items()})
-
-    # Cluster what it finds. That completes the detector: from here on the truth may be looked at.
-    detector = model.foreground.detector.cpu()
-    clusters = cluster(detector, shuffled, args)
-    names, findings = ["unnamed"] * clusters["num_categories"], {"eval": {}, **run.kept}
-    findings["curve"] = findings["curve"][:: math.ceil(len(findings["curve"]) / 50)]
-    if truth := hunter_env.true_kinds(env_id):
-        kinds, side = truth
-        unseen, unseen_grids = collect(env_id, max(1000, args.num_frames // 5), hunter_env.EVAL_SEED)
-        discovery, names = score(label_tiles(detector, unseen, side), unseen_grids, kinds, len(names))
-        print(json.dumps(discovery, indent=1))
-        counts = {kind: float((grids == k).sum() / len(grids)) for k, kind in enumerate(kinds) if len(grids)}
-        findings["discovery"] = discovery | {"objects_per_frame": counts}  # Table 5
-    draw_boxes(detector, shuffled).save(run.folder / "boxes.png")
-    draw_categories(detector, shuffled, names).save(run.folder / "categories.png")
-    findings |= {"clusters": clusters | {"names": names}, "detector_id": write_detector(detector, names, args)}
-    return write_result(run.folder, args, args.train_steps, run.seconds, findings)
+@torch.no_grad()
+def label_tiles(detector: Detector, frames: np.ndarray, side: int) -> np.ndarray:
+    """(N, rows, columns): the category on each of the game's tiles, which are `side` pixels wide."""
+    labels = [label_cells(detector, to_images(chunk), side) for chunk in torch.from_numpy(frames).split(250)]
+    return torch.cat(labels).view(-1, FRAME // side, FRAME // side).numpy()
 
 
-def write_detector(detector: Detector, names: list[str], args: Args) -> str:
-    """Write detector.pt, and return the hash of its weights."""
-    path, weights = Path(args.run_dir, "detector.pt"), dict(detector.state_dict())
-    settings = {name: x for name, x in asdict(args).items() if x is not None and not name.startswith(Args.FREE)}
-    contents: dict[str, Any] = {
-        "id": fingerprint({name: tensor.tolist() for name, tensor in weights.items()}),
-        "command": f"python {SCRIPT}.py " + " ".join(shlex.join([flag(name), str(x)]) for name, x in settings.items()),
-        "game": args.env_id and hunter_env.game_of(args.env_id),
-        "names": names,
-        "relative": detector.relative,
-        "weights": weights,
+def score(
+    labels: np.ndarray, truth: np.ndarray, kinds: tuple[str, ...], count: int
+) -> tuple[dict[str, Any], list[str]]:
+    """Compare categories with the true kinds, tile by tile. Also names each category after its commonest kind."""
+    anywhere = np.bincount(labels.ravel(), minlength=1 + count)
+    labels = labels[:, : truth.shape[1], : truth.shape[2]]  # Crafter's inventory has no truth
+    table = np.zeros((1 + count, len(kinds)), np.int64)
+    np.add.at(table, (labels, truth), 1)
+    nothing = kinds.index("grass") if "grass" in kinds else 0  # the kind that is no object
+    matched = np.array([nothing, *table[1:].argmax(1)])
+    found, present = labels > 0, table.sum(0)
+    discovery = {
+        "frames": len(truth),
+        "cell_accuracy": float((matched[labels] == truth).mean()),
+        "precision": float((found & (truth != nothing)).sum() / max(1, found.sum())),
+        "recall": {kinds[k]: float(table[1:, k].sum() / present[k]) for k in range(1, len(kinds)) if present[k]},
+        "ari": float(adjusted_rand_score(truth[found], labels[found])),
+        "ami": float(adjusted_mutual_info_score(truth[found], labels[found])),
     }
-    store(path, "detector", args, contents)
-    print(f"Wrote {path}, with {len(names)} categories. Look at boxes.png and categories.png beside it.")
-    return contents["id"]
+    on_grid = 2 * table.sum(1) > anywhere
+    return discovery, [kinds[matched[c]] if on_grid[c] else "unnamed" for c in range(1, 1 + count)]
 
 
-# ---------------------------------------------------------------------------------------------------------- Bookkeeping
+def colour(category: int) -> str:
+    return f"hsl({round(137.5 * category) % 360}, 100%, {(50, 75)[category // 4 % 2]}%)"
+
+
+def draw_boxes(detector: Detector, frames: np.ndarray) -> Image.Image:
+    """Fig. 10: twelve frames with each object boxed in its category's colour."""
+    frames, sheet = frames[:12], Image.new("RGB", (4 * 260 - 4, 3 * 260 - 4), "white")
+    for i, frame in enumerate(frames):
+        corners, _, appearances = find_objects(detector, frame[None])
+        picture = Image.fromarray(frame.repeat(4, 0).repeat(4, 1))
+        for box, c in zip((4 * corners).tolist(), detector.category(appearances).argmax(1).tolist(), strict=True):
+            ImageDraw.Draw(picture).rectangle(box, outline=colour(c), width=2)
+        sheet.paste(picture, (i % 4 * 260, i // 4 * 260))
+    return sheet
+
+
+def draw_categories(detector: Detector, frames: np.ndarray, names: list[str]) -> Image.Image:
+    """Fig. 9: a row of glimpses for each category, with its number, name and count per frame."""
+    frames, sheet = frames[:1000], Image.new("RGB", (170 + 20 * 44, 44 * len(names)), "white")
+    _, glimpses, appearances = find_objects(detector, frames)
+    categories, pen = detector.category(appearances).argmax(1), ImageDraw.Draw(sheet)
+    for c, name in enumerate(names):
+        members = (
+            (255 * glimpses[categories == c]).round().byte().view(-1, 3, GLIMPSE, GLIMPSE).permute(0, 2, 3, 1).numpy()
+        )
+        pen.rectangle((0, 44 * c + 2, 14, 44 * c + 41), fill=colour(c))
+        pen.text((22, 44 * c + 5), f"{c + 1}  {name}\n{len(members) / len(frames):.2f} a frame", "black", font_size=14)
+        for i, member in enumerate(members[:: max(1, len(members) // 20)][:20]):
+            sheet.paste(Image.fromarray(member.repeat(5, 0).repeat(5, 1)), (170 + 44 * i, 44 * c + 2))
+    return sheet
+
+
+# ---------------------------------------------------------------------------------------------------------------- Files
 
 
 class Run(contextlib.ExitStack):
@@ -636,13 +774,12 @@ class Run(contextlib.ExitStack):
         self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
         self.kept: dict[str, Any] = {}
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = self.enter_context((self.folder / ".lock").open("w"))
         try:
-            os.lockf(lock.fileno(), os.F_TLOCK, 0)
-        except BlockingIOError:
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+        except filelock.Timeout:
             raise SystemExit(f"another process is training in {self.folder}") from None
-        except (AttributeError, OSError):
-            pass  # Windows and some cluster file systems have no such locks
+        except (NotImplementedError, OSError):
+            pass  # some cluster file systems have no locks
         if checkpoint:
             for name, part in parts.items():
                 part.load_state_dict(checkpoint[name])
@@ -689,7 +826,30 @@ class Run(contextlib.ExitStack):
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
         state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
-        store(self.folder / "checkpoint.pt", "checkpoint", self.args, tree_map_only(Tensor, Tensor.cpu, state))
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
+
+
+def earlier_run(args: Args) -> dict[str, Any] | None:
+    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
+    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
+        if path.exists():
+            earlier = load(path, path.stem)
+            if theirs := changes(Args(**earlier["args"]), args):
+                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
+                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
+            return earlier
+    return None
+
+
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
+    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
+    hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings)
+    print(f"Wrote {folder / 'result.json'}")
+    return load(folder / "result.json", "result")
 
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
@@ -717,9 +877,12 @@ def load(path: Path, kind: str) -> dict[str, Any]:
         raise SystemExit(f"there is no {kind} file at {path}")
     data = path.read_bytes()
     try:
-        if path.suffix != ".json" and zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+        if path.suffix == ".json":
+            contents = json.loads(data)
+        elif zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
-        contents: Any = json.loads(data) if path.suffix == ".json" else torch.load(io.BytesIO(data), weights_only=True)
+        else:
+            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         if contents.get("format") > FORMAT:
             raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
         found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
@@ -732,35 +895,25 @@ def load(path: Path, kind: str) -> dict[str, Any]:
     return contents
 
 
-def earlier_run(args: Args) -> dict[str, Any] | None:
-    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
-    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
-        if path.exists():
-            earlier = load(path, path.stem)
-            if theirs := changes(Args(**earlier["args"]), args):
-                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
-                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
-            return earlier
-    return None
-
-
-def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
-    hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    store(folder / "result.json", "result", args, about | findings)
-    print(f"Wrote {folder / 'result.json'}")
-    return load(folder / "result.json", "result")
+# ---------------------------------------------------------------------------------------------------------------- Flags
 
 
 def pick_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    at_hand = ["cuda"] * bool(gpus) + gpus + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    at_hand = []  # best first
+    if torch.cuda.device_count():
+        at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        at_hand.append("mps")
+    at_hand.append("cpu")
     if name not in ("auto", *at_hand):
         raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
     return torch.device(at_hand[0] if name == "auto" else name)
+
+
+def whole_number(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(float(words[0]))
 
 
 def flag(name: str) -> str:
@@ -777,18 +930,18 @@ def changes(args: Args, base: Args) -> dict[str, Any]:
 
 
 def read_flags(argv: list[str] | None, defaults: Args) -> Args:
-    """tyro, with its complaints on one line, and the range of every number checked."""
-    with contextlib.redirect_stderr(io.StringIO()) as complaint:
-        try:
-            args = tyro.cli(Args, args=argv, default=defaults)
-        except SystemExit as stop:
-            text = re.sub(r"\x1b\[[\d;]*m|│|╭.*", "", complaint.getvalue()).split("─")[0]  # the box's first part
-            raise SystemExit(stop.code and f"{' '.join(text.split())} (see --help)") from None
-    for name, value in asdict(args).items():
-        high = 1 if name in ("gamma", "gae_lambda") or name.endswith(("_prob", "_share")) else 2**31 - 1
-        may_be_zero = high == 1 or name.endswith(("seed", "_coef", "background_components"))
-        if type(value) in (int, float) and not (0 < value <= high or (value == 0 and may_be_zero)):
-            raise SystemExit(f"{flag(name)} {value} must be {'at least' if may_be_zero else 'above'} 0, up to {high}")
+    """tyro, and then a check of each number against the `Range` beside its flag."""
+    args = tyro.cli(Args, args=argv, default=defaults)
+    for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
+        value = getattr(args, name)
+        for allowed in getattr(annotation, "__metadata__", ()):
+            if isinstance(allowed, Range) and isinstance(value, int | float):
+                high_enough = value >= allowed.low if allowed.low_allowed else value > allowed.low
+                if not (high_enough and value <= allowed.high):
+                    bound = "at least" if allowed.low_allowed else "above"
+                    raise SystemExit(
+                        f"{flag(name)} {value} must be {bound} {allowed.low}; the limit is {allowed.high:,}"
+                    )
     return args
 
 
@@ -802,10 +955,6 @@ def parse_args(argv: list[str] | None = None) -> Args:
         changed = changes(args, Args(env_id=args.env_id, seed=args.seed, **recipe))
         name = f"{hunter_env.file_name(env_id or 'frames')}__{SCRIPT}__{args.seed}"
         args.run_dir = f"runs/{name}" + (f"__{fingerprint(changed)}" if changed else "")
-    limits = {"object_size": 32, "num_categories": 64, "pca_components": 192, "background_components": 16}
-    for name, limit in (limits | {"num_frames": 1_000_000, "batch_size": 1024}).items():
-        if (value := getattr(args, name)) != "auto" and value > limit:
-            raise SystemExit(f"{flag(name)} {value} is too large: the limit is {limit:,}")
     return args
 
 

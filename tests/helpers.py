@@ -1,5 +1,7 @@
 """Ways to run the scripts and to read what they leave."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
@@ -40,10 +42,10 @@ def agent_of(script, flags="", num_actions=9):
 
 
 def refusal(script, flags):
-    """The one line with which a script refuses these flags."""
-    with pytest.raises(SystemExit) as stop:
+    """The one line with which a script refuses these flags, or tyro's complaint about them."""
+    with pytest.raises(SystemExit) as stop, contextlib.redirect_stderr(io.StringIO()) as complaint:
         script.main(flags.split())
-    message = stop.value.code
+    message = " ".join(complaint.getvalue().split()) if stop.value.code == 2 else stop.value.code
     assert isinstance(message, str) and message and "\n" not in message
     return message
 

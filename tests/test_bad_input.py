@@ -129,6 +129,6 @@ def test_args_made_by_hand_are_refused_because_they_would_ignore_their_preset():
 
 def test_from_a_shell_a_refusal_is_one_line_and_help_is_not_an_error():
     command = [sys.executable, ocarl_ppo.__file__]
-    bad = subprocess.run([*command, "--total-timesteps", "1.5"], capture_output=True, text=True, check=False)
-    assert (bad.returncode, bad.stdout, bad.stderr.count("\n")) == (1, "", 1) and "whole number" in bad.stderr
+    bad = subprocess.run([*command, "--total-timesteps", "0"], capture_output=True, text=True, check=False)
+    assert (bad.returncode, bad.stdout, bad.stderr.count("\n")) == (1, "", 1) and "at least 1" in bad.stderr
     assert "lambda_cat" in subprocess.check_output([*command, "--help"], text=True)
