@@ -148,6 +148,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 FRAME = 64  # a frame's side, in pixels
 GRID = 8  # H and W: the cells across a frame
 CELL = FRAME // GRID  # a cell's side, in pixels
+
+
+def takes_shortcuts(x: Tensor) -> bool:
+    """A CPU skips work where it can. A GPU does it all, being fastest with fixed shapes and no value read back."""
+    return x.is_cpu
+
+
 CELLS = GRID * GRID
 PROPRIOCEPTION = 2 * GRID  # the length of q: the hunter's row and its column, each one-hot
 
@@ -204,22 +211,26 @@ class Detector(nn.Module):
         self.register_buffer("glimpse_points", square_centres(GLIMPSE).T.contiguous() - 0.5, persistent=False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The K surest boxes, surest first, with no sampling. K is just enough for the fullest of the B images.
+        """The K surest boxes, surest first, with no sampling. K is HW or, on a CPU, just enough for the fullest image.
 
         Returns whether each holds an object (B, K), its centre and size (B, K, 2) and its glimpse (B, K, 192).
         """
         pres_logit, mean, _ = self.propose(images)
         probability, cell = pres_logit.sigmoid().sort(dim=1, descending=True, stable=True)
         present = probability >= TAU
-        count = max(1, int(present.sum(1).max()))
-        present, cell = present[:, :count], cell[:, :count, None]
+        if takes_shortcuts(images):
+            count = max(1, int(present.sum(1).max()))
+            present, cell = present[:, :count], cell[:, :count]
         centre, size = self.boxes(mean)
-        centre, size = centre.take_along_dim(cell, 1), size.take_along_dim(cell, 1)
+        index = cell[..., None].expand(-1, -1, 2)
+        centre, size = centre.gather(1, index), size.gather(1, index)
         return present, centre, size, self.crop(images, centre, size)
 
     def propose(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each cell: z_pres's logit, then the means and the raw spreads of scale (2), shift (2) and depth."""
-        pres_logit, mean, raw_std = self.grid(images).flatten(2).mT.split([1, 5, 5], 2)
+        frozen_on_cpu = takes_shortcuts(images) and not torch.is_grad_enabled()
+        grid = cpu_convolutions(self.grid, images) if frozen_on_cpu else self.grid(images)
+        pres_logit, mean, raw_std = grid.flatten(2).mT.split([1, 5, 5], 2)
         return 8.8 * pres_logit[..., 0].tanh(), mean, raw_std  # SPACE's bound keeps the probability off 0 and 1
 
     def boxes(self, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -350,7 +361,7 @@ class Head(nn.Module):
 
 def sample_straight_through(probs: Tensor) -> Tensor:
     """One-hot samples along the last axis, with the gradient of their probabilities."""
-    uniform = torch.rand_like(probs[..., :1])
+    uniform = torch.rand(*probs.shape[:-1], 1, dtype=probs.dtype).to(probs.device)  # on the CPU, like the actions
     drawn = (probs.detach().cumsum(-1)[..., :-1] < uniform).sum(-1, keepdim=True)
     zeros_with_gradient = probs - probs.detach()
     return zeros_with_gradient.scatter_add(-1, drawn, torch.ones_like(uniform))
@@ -905,6 +916,24 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
+WEIGHTS = Path(hunter_env.__file__).resolve().with_name("ocarl_weights")
+
+
+# --------------------------------------------------------------------------------------------------- Shortcuts on a CPU
+
+
+def cpu_convolutions(layers: nn.Sequential, x: Tensor) -> Tensor:
+    """`layers(x)` with channels first in memory, where GroupNorm is fastest, and 1x1 convolutions as products."""
+    for layer in layers:
+        if not isinstance(layer, nn.Conv2d):
+            x = layer(x)
+        elif layer.kernel_size == (1, 1) and layer.bias is not None:
+            weight = layer.weight.flatten(1).expand(len(x), -1, -1)
+            x = torch.baddbmm(layer.bias[:, None], weight, x.flatten(2)).unflatten(2, x.shape[2:])
+        else:
+            x = F.conv2d(x, layer.weight.contiguous(), layer.bias, layer.stride, layer.padding).contiguous()
+    return x
+
 
 # -------------------------------------------------------------------------------------------------- Around the training
 
@@ -975,9 +1004,9 @@ def write_findings(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict
 
 @contextlib.contextmanager
 def aside() -> Iterator[None]:
-    """Repeatable, and leaves the training's random numbers untouched."""
-    with torch.no_grad(), torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-        torch.manual_seed(0)
+    """Repeatable, and leaves the training's random numbers untouched. FOCUS draws them all on the CPU."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         yield
 
 
@@ -1068,11 +1097,13 @@ def draw_model(agent: Agent, env_id: str) -> np.ndarray:
 
 
 def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
-    checkpoint = load(Path(args.run_dir, "checkpoint.pt"), "checkpoint")
+    checkpoint = load(checkpoint_path(args), "checkpoint")
     agent.load_state_dict(checkpoint["agent"])
     asked = asdict(replace(args, device="", run_dir="", capture_video=False))  # each question gets a folder of its own
     folder = Path(args.run_dir, "eval", f"step-{checkpoint['step']}__{fingerprint(asked)}")
     scores = evaluate(args, agent, videos=folder / "videos")
+    if args.capture_video:
+        print(f"Wrote GIFs into {folder / 'videos'}")
     return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], {"eval": scores})
 
 
@@ -1143,10 +1174,19 @@ class Run(contextlib.ExitStack):
         store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
 
 
+def stored_args(contents: dict[str, Any]) -> Args:
+    """The settings in a file. A flag that is newer than the file takes its default."""
+    return Args(**contents["args"])
+
+
+def checkpoint_path(args: Args) -> Path:
+    return Path(args.run_dir, "checkpoint.pt")
+
+
 def find_detector(args: Args) -> dict[str, Any]:
     """The contents of the detector's file. A run that has begun keeps the copy in its checkpoint."""
-    game, checkpoint = hunter_env.game_of(args.env_id), Path(args.run_dir, "checkpoint.pt")
-    path = Path(args.detector or Path(__file__).resolve().with_name("ocarl_weights") / f"{game.lower()}.pt")
+    game, checkpoint = hunter_env.game_of(args.env_id), checkpoint_path(args)
+    path = Path(args.detector or WEIGHTS / f"{game.lower()}.pt")
     if checkpoint.exists():
         found = load(checkpoint, "checkpoint")["agent"]["_extra_state"]
         if args.detector and path.exists() and not args.eval_only and load(path, "detector")["id"] != found["id"]:
@@ -1168,7 +1208,7 @@ def earlier_run(args: Args) -> dict[str, Any] | None:
     for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
         if path.exists():
             earlier = load(path, path.stem)
-            if theirs := changes(Args(**earlier["args"]), args):
+            if theirs := changes(stored_args(earlier), args):
                 were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
                 raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
             return earlier
@@ -1176,14 +1216,22 @@ def earlier_run(args: Args) -> dict[str, Any] | None:
 
 
 def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
+    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
+    with contextlib.redirect_stderr(io.StringIO()):  # whatever there is to say was said at the start
+        device = pick_device(args.device)
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
+    hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
     store(folder / "result.json", "result", args, about | findings)
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()
 
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
@@ -1234,8 +1282,10 @@ def load(path: Path, kind: str) -> dict[str, Any]:
 
 def pick_device(name: str) -> torch.device:
     at_hand = []  # best first
-    if torch.cuda.device_count():
+    if torch.cuda.is_available():
         at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    elif torch.cuda.device_count() and name != "cpu":
+        print("There is a GPU, but this torch cannot use it: is its driver too old?", file=sys.stderr)
     if torch.backends.mps.is_available():
         at_hand.append("mps")
     at_hand.append("cpu")
@@ -1284,7 +1334,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     given = read_flags(argv, Args())
     base = Args(preset=given.preset, **PRESETS[given.preset])
     if given.pretrained and not given.eval_only:
-        saved = Args(**load(Path(given.pretrained), "pretrained")["args"])
+        saved = stored_args(load(Path(given.pretrained), "pretrained"))
         _, pretraining, total = phase_ends(saved)
         base = Args(preset=saved.preset, **PRESETS[saved.preset])
         base = replace(base, **changes(saved, base))
@@ -1296,8 +1346,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
         name = f"{hunter_env.file_name(args.env_id)}__{SCRIPT}__{args.preset}__{args.seed}"
         args.run_dir = f"runs/{name}" + (f"__{fingerprint(changed)}" if changed else "")
     if args.eval_only:
-        settings = load(Path(args.run_dir, "checkpoint.pt"), "checkpoint")["args"]
-        args = read_flags(argv, replace(Args(**settings), run_dir=args.run_dir, device="auto", capture_video=False))
+        saved = stored_args(load(checkpoint_path(args), "checkpoint"))
+        args = read_flags(argv, replace(saved, run_dir=args.run_dir, device="auto", capture_video=False))
         args.env_id = hunter_env.canonical_id(args.env_id)
     args.eval_env_ids = hunter_env.evaluation_ids(args.env_id, args.eval_env_ids)
 

@@ -9,6 +9,7 @@ This is OCARL without categories: no detector, no L_cat, and one network for eve
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import importlib.metadata
 import io
@@ -70,6 +71,7 @@ class Args:
 
     num_heads: Literal[1, 2, 4, 8] = 4  # attention heads (Eq. 4 shows one; the paper's results came from four)
     encoder: Literal["impala", "patch"] = "impala"  # the paper's encoder, or a far smaller one
+    bfloat16: bool = False  # run the encoder in bfloat16, for processors that have it (docs/performance.md)
 
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
@@ -96,10 +98,12 @@ class Args:
     eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
     eval_episodes: Annotated[Int | None, Range(1, 100_000)] = None  # a task, at the end; 500 for Hunter, else 50
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
+    pretrained: bool = False  # evaluate the trained agent that ships with ocarl_ppo.py, in place of a checkpoint
+    greedy: bool = False  # evaluate with the likeliest action, not a sampled one
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
 
     # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
-    FREE: ClassVar = ("device", "run_dir", "save_every", "eval_", "capture_video")
+    FREE: ClassVar = ("device", "run_dir", "save_every", "eval_", "pretrained", "greedy", "capture_video")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -126,6 +130,11 @@ GRID = 8  # H and W: the cells across a frame
 CELL = FRAME // GRID  # a cell's side, in pixels
 FEATURES = 32  # F: the length of a cell's vector
 HIDDEN = 64  # the hidden width of a network that reasons about one cell
+
+
+def takes_shortcuts(x: Tensor) -> bool:
+    """A CPU skips work where it can. A GPU does it all, being fastest with fixed shapes and no value read back."""
+    return x.is_cpu
 
 
 # ---------------------------------------------------------------------------------------------------------- The encoder
@@ -165,21 +174,48 @@ class Residual(nn.Sequential):
 class Centre(nn.Module):
     """Pixels in [0, 1] -> about zero mean and unit spread, from which a shallow encoder learns sooner."""
 
+    MEAN, SCALE = 0.6, 4
+
     def forward(self, images: Tensor) -> Tensor:
-        return (images - 0.6).mul_(4)
+        return self.SCALE * (images - self.MEAN)
+
+
+class PatchEncoder(nn.Sequential):
+    """The quick preset's encoder: one layer for the pixels of each cell, then one residual block."""
+
+    def __init__(self) -> None:
+        super().__init__(Centre(), conv(3, FEATURES, CELL, stride=CELL, padding=0), Residual(FEATURES), nn.ReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches: Any = self[1]
+        weight = Centre.SCALE * patches.weight  # as `Centre` would, without a pass over every pixel
+        bias = patches.bias - Centre.MEAN * weight.sum((1, 2, 3))
+        return self[2](F.conv2d(images, weight, bias, stride=CELL)).relu()
 
 
 def make_encoder(kind: str) -> nn.Sequential:
     """Images (B, 3, 64, 64) -> Z (B, F, H, W)."""
     if kind == "patch":
-        return nn.Sequential(Centre(), conv(3, FEATURES, CELL, stride=CELL, padding=0), Residual(FEATURES), nn.ReLU())
+        return PatchEncoder()
     layers: list[nn.Module] = []
     for inputs, width in ((3, 16), (16, 32), (32, FEATURES)):  # IMPALA (Espeholt et al. 2018)
         layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]
     return nn.Sequential(*layers, nn.ReLU())
 
 
+def encode(encoder: nn.Module, frames: Tensor, bfloat16: bool) -> Tensor:
+    """Frames -> Z, with a row for each cell: (B, HW, F)."""
+    with torch.autocast(frames.device.type, torch.bfloat16) if bfloat16 else contextlib.nullcontext():
+        z = encoder(to_images(frames))
+    return z.float().flatten(2).mT
+
+
 # -------------------------------------------------------------------------------------- Relational reasoning (Eq. 4, 6)
+
+
+def attention_weights(q: Tensor, k: Tensor) -> Tensor:
+    """How much each cell attends to each other: (..., HW, d) twice -> (..., HW, HW)."""
+    return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
 
 
 class SelfAttention(nn.Module):
@@ -201,7 +237,7 @@ class SelfAttention(nn.Module):
     def forward(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Cells (B, HW, F) -> Z-hat, the cells with their places, and Q-hat, what each learns from the others."""
         z_hat, q, k, v = self.project(cells)
-        mixed = F.scaled_dot_product_attention(q, k, v)
+        mixed = CpuAttention.apply(q, k, v) if takes_shortcuts(cells) else attention_weights(q, k) @ v
         return z_hat, self.out(mixed.transpose(1, 2).flatten(2))
 
     def project(self, cells: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -216,9 +252,9 @@ class SelfAttention(nn.Module):
         return x.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
 
     def weights(self, cells: Tensor) -> Tensor:
-        """How much each cell attends to each other, (B, heads, HW, HW): what `forward` computes but never stores."""
+        """(B, heads, HW, HW), for pictures."""
         _, q, k, _ = self.project(cells)
-        return (q @ k.mT / q.shape[3] ** 0.5).softmax(3)
+        return attention_weights(q, k)
 
 
 class RelationalBlock(nn.Module):
@@ -256,12 +292,15 @@ class Agent(nn.Module):
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the logits (B, actions), the value (B,) and the weighted auxiliary loss."""
-        cells = self.encoder(to_images(frames)).flatten(2).mT  # Z, (B, HW, F)
+        cells = encode(self.encoder, frames, self.args.bfloat16)
         auxiliary = cells.new_zeros(())
         summary = self.block(cells)
         return self.actor(summary), self.critic(summary)[:, 0], auxiliary
 
     # The rest serves users of a trained agent.
+
+    def act(self, frames: np.ndarray, greedy: bool = False) -> Any:
+        return choose_actions(self, frames, greedy)
 
     def view(self, frames: np.ndarray) -> dict[str, Any]:
         return attention_view(self, frames)
@@ -281,6 +320,7 @@ class Rollout:
         self.log_probs = torch.zeros(num_steps, num_envs)
         self.rewards = torch.zeros(num_steps, num_envs)
         self.done = torch.zeros(num_steps, num_envs, dtype=torch.bool)
+        self.timed_out = torch.zeros(num_steps, num_envs, dtype=torch.bool)
         self.values = torch.zeros(num_steps + 1, num_envs)  # ends with V(s_T)
 
 
@@ -338,15 +378,17 @@ def perceive(agent: Agent, frames: np.ndarray) -> tuple[Tensor, ...]:
     return agent.perceive(torch.from_numpy(frames).to(agent.actor.weight.device))
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def predict(agent: Agent, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-    """The logits and the value, on the CPU."""
+    """The logits and the value, brought to the CPU in acting's one read."""
     logits, value, _ = agent(*inputs)
-    return logits.cpu(), value.cpu()
+    both = torch.cat([logits, value[:, None]], 1).cpu()
+    return both[:, :-1], both[:, -1]
 
 
 def collect_rollout(args: Args, agent: Agent, games: hunter_env.Episodes, rollout: Rollout) -> None:
     """Fill the rollout by playing the current policy."""
+    last_frames = []  # of the episodes that run out of time
     for t in range(args.num_steps):
         for kept, now in zip(rollout.inputs, rollout.next_inputs, strict=True):
             kept[t] = now
@@ -359,11 +401,14 @@ def collect_rollout(args: Args, agent: Agent, games: hunter_env.Episodes, rollou
         rollout.values[t] = value
         rollout.rewards[t] = torch.from_numpy(reward)
         rollout.done[t] = torch.from_numpy(terminated | truncated)
-        if truncated.any():  # running out of time is not death: the last state still had its value
-            _, final_value = predict(agent, perceive(agent, np.stack(info["final_obs"][truncated])))
-            rollout.rewards[t, np.flatnonzero(truncated)] += args.gamma * final_value
+        rollout.timed_out[t] = torch.from_numpy(truncated)
+        last_frames += [info["final_obs"][game] for game in np.flatnonzero(truncated)]
         rollout.next_inputs = perceive(agent, frames)
+
     _, rollout.values[-1] = predict(agent, rollout.next_inputs)
+    if last_frames:  # running out of time is not death: the last state still had its value
+        _, last_values = predict(agent, perceive(agent, np.stack(last_frames)))
+        rollout.rewards[rollout.timed_out] += args.gamma * last_values
 
 
 def gradient_step(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch) -> dict[str, Tensor]:
@@ -433,6 +478,47 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
+WEIGHTS = Path(hunter_env.__file__).resolve().with_name("ocarl_weights")
+
+# --------------------------------------------------------------------------------------------------- Shortcuts on a CPU
+
+
+class CpuAttention(torch.autograd.Function):
+    """`attention_weights(q, k) @ v`, with the cells last in memory, since heads are too narrow to fill a CPU's rows.
+
+    Only the cells that win Eq. 6's maximum get a gradient, so `backward` leaves out the other cells' queries.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = q.mT.contiguous() / q.shape[3] ** 0.5, k.mT.contiguous(), v.mT.contiguous()  # (B, heads, d, HW)
+        scores = q.mT @ k
+        weights = torch.softmax(scores, 3, out=scores)
+        ctx.save_for_backward(q, k, v, weights)
+        return (v @ weights.mT).mT
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v, weights = ctx.saved_tensors
+        batch, heads, width, cells = q.shape
+        d_mixed = grads[0].mT.contiguous()
+
+        # Keep K queries of each frame: all that have a gradient, and enough others to make the numbers equal.
+        has_gradient = d_mixed.abs().sum((1, 2)) != 0
+        count = int(has_gradient.sum(1).max())
+        kept = has_gradient.argsort(dim=1, descending=True, stable=True)[:, None, :count]  # (B, 1, K)
+        rows = cells * torch.arange(batch * heads).view(batch, heads, 1) + kept
+        weights = weights.view(-1, cells).index_select(0, rows.flatten()).view(batch, heads, count, cells)
+        columns = kept[:, None].expand(batch, heads, width, count)
+        d_mixed = d_mixed.gather(3, columns)
+
+        d_scores = (d_mixed.mT @ v).mul_(weights)
+        d_scores.addcmul_(d_scores.sum(3, keepdim=True), weights, value=-1)  # through the softmax
+        d_q = torch.zeros_like(q).scatter_(3, columns, k @ d_scores.mT / width**0.5)
+        d_k = q.gather(3, columns) @ d_scores
+        d_v = d_mixed @ weights
+        return d_q.mT, d_k.mT, d_v.mT
+
 
 # -------------------------------------------------------------------------------------------------- Around the training
 
@@ -445,6 +531,8 @@ def prepare(args: Args) -> tuple[Agent, dict[str, Any] | None]:
     torch.manual_seed(args.seed)
     agent = Agent(args, hunter_env.count_actions(args.env_id, *args.eval_env_ids))
     agent.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if getattr(args, "bfloat16", False) and device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        print("This CPU has no bfloat16 instructions, so --bfloat16 makes it many times slower.", file=sys.stderr)
     return agent, earlier
 
 
@@ -487,13 +575,34 @@ def conclude(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict[str, 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
 
 
+def load_agent(path: str | Path, device: str = "cpu") -> Agent:
+    """The trained agent in a run's folder, or in a checkpoint file."""
+    checkpoint = load_checkpoint(path)
+    weights = checkpoint["agent"]
+    handed = {"detector_file": weights["_extra_state"]} if "_extra_state" in weights else {}
+    with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use
+        agent = Agent(stored_args(checkpoint), len(weights["actor.bias"]), **handed)
+    agent.load_state_dict(weights)
+    return agent.to(pick_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def choose_actions(agent: Agent, frames: np.ndarray, greedy: bool) -> Any:
+    """One frame (64, 64, 3) uint8 -> an int; a batch (N, 64, 64, 3) -> an array. `greedy` takes the likeliest."""
+    frames = np.asarray(frames)
+    if frames.dtype != np.uint8 or frames.shape[-3:] != hunter_env.FRAME_SHAPE or frames.ndim > 4 or not frames.size:
+        raise ValueError(
+            f"an agent takes uint8 frames of shape (64, 64, 3) or (N, 64, 64, 3), not {frames.dtype} {frames.shape}; "
+            "hunter_env.to_frame resizes an RGB picture"
+        )
+    batch = frames.reshape(-1, *hunter_env.FRAME_SHAPE).copy()  # torch takes no flipped or read-only view
+    logits, _ = predict(agent, perceive(agent, batch))
+    actions = (logits.argmax(1) if greedy else sample_actions(logits)).numpy()
+    return actions if frames.ndim == 4 else int(actions[0])
+
+
 def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None = None) -> dict[str, Any]:
-    """Play the evaluation tasks with sampled actions, leaving the training's random numbers untouched."""
-
-    def policy(frames: np.ndarray) -> np.ndarray:
-        logits, _ = predict(agent, perceive(agent, frames))
-        return sample_actions(logits).numpy()
-
+    """Play the evaluation tasks, leaving the training's random numbers untouched."""
+    policy = functools.partial(agent.act, greedy=args.greedy)
     scores = {}
     for env_id in args.eval_env_ids:
         episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(env_id)) / (1 if final else 5))
@@ -507,11 +616,13 @@ def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None =
 
 
 def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
-    checkpoint = load(Path(args.run_dir, "checkpoint.pt"), "checkpoint")
+    checkpoint = load(checkpoint_path(args), "checkpoint")
     agent.load_state_dict(checkpoint["agent"])
     asked = asdict(replace(args, device="", run_dir="", capture_video=False))  # each question gets a folder of its own
     folder = Path(args.run_dir, "eval", f"step-{checkpoint['step']}__{fingerprint(asked)}")
     scores = evaluate(args, agent, videos=folder / "videos")
+    if args.capture_video:
+        print(f"Wrote GIFs into {folder / 'videos'}")
     return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], {"eval": scores})
 
 
@@ -519,7 +630,7 @@ def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
 def attention_view(agent: Agent, frames: np.ndarray) -> dict[str, Any]:
     """What --capture-video shows beside the frames: the arguments of `hunter_env.draw_view`."""
     (pixels,) = perceive(agent, frames)
-    cells = agent.encoder(to_images(pixels)).flatten(2).mT
+    cells = encode(agent.encoder, pixels, agent.args.bfloat16)
     return {"attention": agent.block.attention.weights(cells).cpu().numpy()}
 
 
@@ -590,12 +701,31 @@ class Run(contextlib.ExitStack):
         store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
 
 
+def checkpoint_path(args: Args) -> Path:
+    if not args.pretrained:
+        return Path(args.run_dir, "checkpoint.pt")
+    path = WEIGHTS / f"{SCRIPT}-agent.pt"
+    if not path.exists():
+        raise SystemExit(f"--pretrained: no trained agent ships for {SCRIPT}.py; there is one for ocarl_ppo.py")
+    return path
+
+
+def load_checkpoint(path: str | Path) -> dict[str, Any]:
+    """`path` is a run's folder or the file itself."""
+    return load(Path(path, "checkpoint.pt") if Path(path).is_dir() else Path(path), "checkpoint")
+
+
+def stored_args(contents: dict[str, Any]) -> Args:
+    """The settings in a file. A flag that is newer than the file takes its default."""
+    return Args(**contents["args"])
+
+
 def earlier_run(args: Args) -> dict[str, Any] | None:
     """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
     for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
         if path.exists():
             earlier = load(path, path.stem)
-            if theirs := changes(Args(**earlier["args"]), args):
+            if theirs := changes(stored_args(earlier), args):
                 were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
                 raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
             return earlier
@@ -603,14 +733,22 @@ def earlier_run(args: Args) -> dict[str, Any] | None:
 
 
 def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
+    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
+    with contextlib.redirect_stderr(io.StringIO()):  # whatever there is to say was said at the start
+        device = pick_device(args.device)
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
+    hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
     store(folder / "result.json", "result", args, about | findings)
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()
 
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
@@ -661,8 +799,10 @@ def load(path: Path, kind: str) -> dict[str, Any]:
 
 def pick_device(name: str) -> torch.device:
     at_hand = []  # best first
-    if torch.cuda.device_count():
+    if torch.cuda.is_available():
         at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    elif torch.cuda.device_count() and name != "cpu":
+        print("There is a GPU, but this torch cannot use it: is its driver too old?", file=sys.stderr)
     if torch.backends.mps.is_available():
         at_hand.append("mps")
     at_hand.append("cpu")
@@ -711,14 +851,22 @@ def parse_args(argv: list[str] | None = None) -> Args:
     preset = read_flags(argv, Args()).preset
     args = read_flags(argv, base := Args(preset=preset, **PRESETS[preset]))
     args.env_id = hunter_env.canonical_id(args.env_id)
+    if args.pretrained:
+        args.eval_only, args.run_dir = True, args.run_dir or "runs/pretrained"
     if not args.run_dir:
         changed = changes(args, replace(base, env_id=args.env_id, seed=args.seed))
         name = f"{hunter_env.file_name(args.env_id)}__{SCRIPT}__{preset}__{args.seed}"
         args.run_dir = f"runs/{name}" + (f"__{fingerprint(changed)}" if changed else "")
     if args.eval_only:
-        saved = load(Path(args.run_dir, "checkpoint.pt"), "checkpoint")["args"]
-        args = read_flags(argv, replace(Args(**saved), run_dir=args.run_dir, device="auto", capture_video=False))
+        saved = stored_args(load(checkpoint_path(args), "checkpoint"))
+        saved = replace(saved, run_dir=args.run_dir, device="auto", eval_only=True, capture_video=False)
+        args = read_flags(argv, saved)
         args.env_id = hunter_env.canonical_id(args.env_id)
+        if args.pretrained and (changed := changes(args, saved)):
+            names = ", ".join(map(flag, changed))
+            raise SystemExit(
+                f"--pretrained plays a trained agent, so {names} cannot change: name tasks with --eval-env-ids"
+            )
     args.eval_env_ids = hunter_env.evaluation_ids(args.env_id, args.eval_env_ids)
 
     size = args.num_envs * args.num_steps

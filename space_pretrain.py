@@ -117,6 +117,12 @@ FRAME = 64  # a frame's side, in pixels
 GRID = 8  # H and W: the cells across a frame
 CELL = FRAME // GRID  # a cell's side, in pixels
 
+
+def takes_shortcuts(x: Tensor) -> bool:
+    """A CPU skips work where it can. A GPU does it all, being fastest with fixed shapes and no value read back."""
+    return x.is_cpu
+
+
 # ------------------------------------------------------------------------------------------- Finding objects (Eq. 1, 2)
 
 GLIMPSE = 8  # the side, in pixels, to which every box is resampled
@@ -152,22 +158,26 @@ class Detector(nn.Module):
         self.register_buffer("glimpse_points", square_centres(GLIMPSE).T.contiguous() - 0.5, persistent=False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The K surest boxes, surest first, with no sampling. K is just enough for the fullest of the B images.
+        """The K surest boxes, surest first, with no sampling. K is HW or, on a CPU, just enough for the fullest image.
 
         Returns whether each holds an object (B, K), its centre and size (B, K, 2) and its glimpse (B, K, 192).
         """
         pres_logit, mean, _ = self.propose(images)
         probability, cell = pres_logit.sigmoid().sort(dim=1, descending=True, stable=True)
         present = probability >= TAU
-        count = max(1, int(present.sum(1).max()))
-        present, cell = present[:, :count], cell[:, :count, None]
+        if takes_shortcuts(images):
+            count = max(1, int(present.sum(1).max()))
+            present, cell = present[:, :count], cell[:, :count]
         centre, size = self.boxes(mean)
-        centre, size = centre.take_along_dim(cell, 1), size.take_along_dim(cell, 1)
+        index = cell[..., None].expand(-1, -1, 2)
+        centre, size = centre.gather(1, index), size.gather(1, index)
         return present, centre, size, self.crop(images, centre, size)
 
     def propose(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each cell: z_pres's logit, then the means and the raw spreads of scale (2), shift (2) and depth."""
-        pres_logit, mean, raw_std = self.grid(images).flatten(2).mT.split([1, 5, 5], 2)
+        frozen_on_cpu = takes_shortcuts(images) and not torch.is_grad_enabled()
+        grid = cpu_convolutions(self.grid, images) if frozen_on_cpu else self.grid(images)
+        pres_logit, mean, raw_std = grid.flatten(2).mT.split([1, 5, 5], 2)
         return 8.8 * pres_logit[..., 0].tanh(), mean, raw_std  # SPACE's bound keeps the probability off 0 and 1
 
     def boxes(self, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -237,7 +247,7 @@ def to_std(raw_std: Tensor) -> Tensor:
 
 
 def sample(mean: Tensor, std: Tensor) -> Tensor:
-    return mean + std * torch.randn_like(std)
+    return mean + std * torch.randn(std.shape).to(std.device)  # on the CPU, whose generator a checkpoint saves
 
 
 def gaussian_kl(mean: Tensor, std: Tensor, prior_mean: Tensor | float = 0.0, prior_std: Tensor | float = 1.0) -> Tensor:
@@ -285,7 +295,7 @@ class Foreground(nn.Module):
         pres_logit, mean, raw_std = self.detector.propose(images)
         std = to_std(raw_std)
         temperature = 2.5 - 1.5 * ramp(progress, 0, 0.3)
-        noise = torch.rand_like(pres_logit).logit(1e-6)
+        noise = torch.rand(pres_logit.shape).logit(1e-6).to(images.device)
         z_pres = ((pres_logit + noise) / temperature).sigmoid()  # a relaxed Bernoulli
         z = sample(mean, std)  # z_where (scale, shift) and z_depth
         centre, size = self.detector.boxes(z)
@@ -538,6 +548,23 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
+
+
+# --------------------------------------------------------------------------------------------------- Shortcuts on a CPU
+
+
+def cpu_convolutions(layers: nn.Sequential, x: Tensor) -> Tensor:
+    """`layers(x)` with channels first in memory, where GroupNorm is fastest, and 1x1 convolutions as products."""
+    for layer in layers:
+        if not isinstance(layer, nn.Conv2d):
+            x = layer(x)
+        elif layer.kernel_size == (1, 1) and layer.bias is not None:
+            weight = layer.weight.flatten(1).expand(len(x), -1, -1)
+            x = torch.baddbmm(layer.bias[:, None], weight, x.flatten(2)).unflatten(2, x.shape[2:])
+        else:
+            x = F.conv2d(x, layer.weight.contiguous(), layer.bias, layer.stride, layer.padding).contiguous()
+    return x
+
 
 # -------------------------------------------------------------------------------------------------- Around the training
 
@@ -829,12 +856,17 @@ class Run(contextlib.ExitStack):
         store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
 
 
+def stored_args(contents: dict[str, Any]) -> Args:
+    """The settings in a file. A flag that is newer than the file takes its default."""
+    return Args(**contents["args"])
+
+
 def earlier_run(args: Args) -> dict[str, Any] | None:
     """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
     for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
         if path.exists():
             earlier = load(path, path.stem)
-            if theirs := changes(Args(**earlier["args"]), args):
+            if theirs := changes(stored_args(earlier), args):
                 were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
                 raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
             return earlier
@@ -842,14 +874,22 @@ def earlier_run(args: Args) -> dict[str, Any] | None:
 
 
 def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages, device = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter"), pick_device(args.device)
+    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
+    with contextlib.redirect_stderr(io.StringIO()):  # whatever there is to say was said at the start
+        device = pick_device(args.device)
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
+    hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
     store(folder / "result.json", "result", args, about | findings)
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()
 
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
@@ -900,8 +940,10 @@ def load(path: Path, kind: str) -> dict[str, Any]:
 
 def pick_device(name: str) -> torch.device:
     at_hand = []  # best first
-    if torch.cuda.device_count():
+    if torch.cuda.is_available():
         at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    elif torch.cuda.device_count() and name != "cpu":
+        print("There is a GPU, but this torch cannot use it: is its driver too old?", file=sys.stderr)
     if torch.backends.mps.is_available():
         at_hand.append("mps")
     at_hand.append("cpu")

@@ -50,6 +50,20 @@ def refusal(script, flags):
     return message
 
 
+def crash(script, flags, at, monkeypatch):
+    """Train until step `at` has been logged, then fall over."""
+    advance = script.Run.advance
+
+    def advance_then_crash(run, step, scalars):
+        advance(run, step, scalars)
+        if step == at:
+            raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(script.Run, "advance", advance_then_crash)
+        script.train(script.parse_args(flags.split()))
+
+
 def start(script, flags, **options):
     """Start a script as a user would, in a process group of its own."""
     return subprocess.Popen(
@@ -71,7 +85,7 @@ def wait_until(condition, seconds=120):
 
 
 def checkpoint(folder="run"):
-    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)
+    return torch.load(Path(folder, "checkpoint.pt"), map_location="cpu", weights_only=True)
 
 
 def saved_step(folder="run"):

@@ -23,6 +23,7 @@ from helpers import (
     SHIPPED,
     TINY,
     checkpoint,
+    crash,
     curves,
     every_ppo_script,
     refusal,
@@ -44,18 +45,6 @@ def assert_same_run(a, b):
     assert ours == theirs
 
 
-def crash(script, flags, at, monkeypatch):
-    """Train until step `at` has been logged, then fall over."""
-    advance = script.Run.advance
-
-    def advance_then_crash(run, step, scalars):
-        advance(run, step, scalars)
-        if step == at:
-            raise MemoryError
-
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(script.Run, "advance", advance_then_crash)
-        tiny(script, flags)
 
 
 def snapshot(folder="run"):
@@ -112,7 +101,7 @@ def test_a_resumed_run_is_bit_identical(script, monkeypatch):
     flags = "--total-timesteps 320 --save-every 96 --eval-every 128" + " --drop-prob 0.3" * (script is ocarl_ppo)
     tiny(script, f"{flags} --run-dir whole")
     for at in (32, 160, 320):  # before the first periodic checkpoint, between two, and before the final evaluation
-        crash(script, flags, at, monkeypatch)
+        crash(script, f"{TINY} {flags}", at, monkeypatch)
     tiny(script, flags)
     assert_same_run("run", "whole")
 
@@ -152,7 +141,7 @@ def test_a_finished_run_says_so_even_without_its_checkpoint(capsys):
 
 @pytest.mark.parametrize("finished", [False, True])
 def test_changed_settings_and_other_scripts_are_refused_by_name(finished, monkeypatch):
-    tiny(ocarl_ppo) if finished else crash(ocarl_ppo, "", 32, monkeypatch)
+    tiny(ocarl_ppo) if finished else crash(ocarl_ppo, TINY, 32, monkeypatch)
     before = snapshot()
     message = refusal(ocarl_ppo, f"{TINY} --gamma 0.5 --seed 7")
     assert "--gamma" in message and "--seed 1 (not 7)" in message
@@ -198,7 +187,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    crash(ocarl_ppo, "--save-every 32", 32, monkeypatch)
+    crash(ocarl_ppo, f"{TINY} --save-every 32", 32, monkeypatch)
     before = snapshot()
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)

@@ -1,6 +1,7 @@
 """The figures of docs/performance.md. Run it on an idle machine; each pair is measured side by side, on one thread.
 
 pip install stable-baselines3==2.9.2 && python tools/speed.py
+python tools/speed.py --parts release --against 5060b85    # beside another commit; needs git
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import io
 import json
 import resource
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,7 +24,6 @@ from unittest import mock
 import numpy as np
 import torch
 import tyro
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -31,7 +32,23 @@ import hunter_env
 import ocarl_ppo
 
 ROLLOUT = 1024
-Part = Literal["hunter", "loop", "sb3", "memory"]
+ROOT = Path(__file__).parents[1]
+Part = Literal["hunter", "loop", "sb3", "memory", "release", "bfloat16"]
+
+# Runs the ocarl_ppo.py in its folder one rollout at a time: it prints the seconds of each, and waits to be asked again.
+TAKE_TURNS = """
+import sys, time, torch, ocarl_ppo
+torch.set_num_threads(1)
+answers, sys.stdout, advance, began = sys.stdout, sys.stderr, ocarl_ppo.Run.advance, time.perf_counter()
+def pause(*arguments):
+    global began
+    advance(*arguments)
+    print(time.perf_counter() - began, file=answers, flush=True)
+    input()
+    began = time.perf_counter()
+ocarl_ppo.Run.advance = pause
+ocarl_ppo.main(sys.argv[1:])
+"""
 
 
 def alone(function: Callable[..., float], *arguments: Any) -> float:
@@ -62,6 +79,41 @@ def loop_rate(script: ModuleType, preset: str, rollouts: int) -> float:
     return rollouts * ROLLOUT / (moments[-1] - moments[0])
 
 
+def rates_in_turns(contenders: list[tuple[Path, str]], rollouts: int) -> list[float]:
+    """Steps per second of each (folder, flags). They take turns by the rollout, so that drift hits all alike."""
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for folder, flags in contenders:
+            run_dir = stack.enter_context(tempfile.TemporaryDirectory())
+            command = [sys.executable, "-c", TAKE_TURNS, *flags.split(), "--device", "cpu", "--run-dir", run_dir]
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            process = stack.enter_context(subprocess.Popen(command, cwd=folder, text=True, **pipes))
+            stack.callback(process.kill)
+            processes.append(process)
+
+        def turn(process: Any) -> float:
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        for process in processes:  # the first rollout is a warm-up
+            assert process.stdout and process.stdout.readline(), "ocarl_ppo.py stopped at once"
+        seconds = np.array([[turn(process) for process in processes] for _ in range(rollouts)]).sum(0)
+    return (rollouts * ROLLOUT / seconds).tolist()
+
+
+def beside_release(commit: str) -> dict[str, float]:
+    figures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        for preset, rollouts in (("quick", 30), ("paper", 1)):
+            flags = f"--preset {preset}"
+            theirs, ours = rates_in_turns([(Path(folder), flags), (ROOT, flags)], rollouts)
+            figures[f"{preset} steps/s at {commit}"] = theirs
+            figures[f"{preset} now / {commit}"] = ours / theirs
+    return figures
+
+
 def hunter_rate() -> float:
     envs, actions = hunter_env.make_envs("Hunter-Z4C4-v0", 256), np.random.default_rng(0).integers(9, size=(1000, 256))
     envs.reset(seed=0)
@@ -85,7 +137,7 @@ def flop_per_step() -> float:
     """Of the paper preset, by torch's counter: the detector and the agent once, and each epoch's two passes."""
     args = ocarl_ppo.parse_args([])
     agent, frames = ocarl_ppo.Agent(args, 9), torch.from_numpy(hunter_env.make_envs(args.env_id, 8).reset(seed=0)[0])
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+    with FlopCounterMode(display=False) as counter:
         inputs = agent.perceive(frames)
         agent(*inputs)
         for _ in range(args.update_epochs):
@@ -134,7 +186,12 @@ def peak_megabytes(preset: str, rollouts: int) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def measure(part: Part) -> dict[str, float]:
+def measure(part: Part, against: str = "5060b85") -> dict[str, float]:
+    if part == "release":
+        return beside_release(against)
+    if part == "bfloat16":
+        plain, narrow = rates_in_turns([(ROOT, "--preset paper"), (ROOT, "--preset paper --bfloat16")], 1)
+        return {"paper bfloat16 / float32": narrow / plain}
     if part == "hunter":
         return {"hunter steps/s": hunter_rate()}
     if part == "loop":
@@ -157,12 +214,14 @@ def measure(part: Part) -> dict[str, float]:
     return figures
 
 
-def main(parts: tuple[Part, ...] = get_args(Part), repeats: int = 3, out: Path | None = None) -> None:
+def main(
+    parts: tuple[Part, ...] = get_args(Part), repeats: int = 3, out: Path | None = None, against: str = "5060b85"
+) -> None:
     """Print the median and range of each figure; `out` names a JSON file for all of them. Memory is measured once."""
     torch.set_num_threads(1)
     figures: dict[str, list[float]] = {}
     for part in parts:
-        rounds = [measure(part) for _ in range(1 if part == "memory" else repeats)]
+        rounds = [measure(part, against) for _ in range(1 if part == "memory" else repeats)]
         for name in rounds[0]:
             values = figures[name] = [round(figure[name], 3) for figure in rounds]
             print(
@@ -173,7 +232,7 @@ def main(parts: tuple[Part, ...] = get_args(Part), repeats: int = 3, out: Path |
         about = {
             "format": 1,
             "kind": "speed",
-            "cpu": torch.cpu.get_capabilities()["cpu_name"],
+            "cpu": ocarl_ppo.cpu_name(),
             "torch": torch.__version__,
         }
         out.write_text(json.dumps(about | {"figures": figures}, indent=1) + "\n")
