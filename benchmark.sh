@@ -18,7 +18,9 @@ Suites:
 
 Options (lists are separated by commas or spaces):
   --methods LIST   ocarl, rrl, smorl, cnn, no-ocap, no-ocmr, drop (Fig. 6), modules (Table 2); for crafter also
-                   random; for focus: focus, detector (its masks from SPACE), random, dreamer, ocarl
+                   random; for focus: focus, detector (its masks from SPACE), random, dreamer, ocarl.
+                   Also the path of a script of your own, copied from ours. Between commas, a method may carry
+                   flags: --methods "ocarl,ocarl --ent-coef 0.06,ideas/my_ppo.py --width 64"
   --tasks LIST     such as Z1C1,Z4C0-Z0C4, or whole env ids
   --seeds LIST     such as 1,2,3 or 1-12
   --steps N        steps of training, such as 1e6
@@ -27,7 +29,8 @@ Options (lists are separated by commas or spaces):
   --out DIR        where each suite gets its folder; by default runs/benchmark
   --dry-run        list the commands and run nothing
   --slurm          submit a job array, and the report as a dependent job
-  --sbatch OPTION  pass one option to sbatch for the array, such as --sbatch --gres=gpu:1; may be repeated
+  --sbatch OPTION  pass one option to sbatch for the array, such as --sbatch --gres=gpu:1; may be repeated.
+                   It overrides the time, memory and CPUs that are asked for by default
 
 The same command again skips finished runs and resumes the others. $PYTHON chooses the interpreter.
 TEXT
@@ -43,6 +46,8 @@ quoted() { # words -> one line that the shell reads back as those words
   line=$(printf '%q ' "$@")
   printf '%s' "${line% }"
 }
+
+checksum() { quoted "$@" | cksum | cut -d ' ' -f 1; }
 
 # ------------------------------------------------------------------------------------------------------- Running a job
 
@@ -87,6 +92,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 python=${PYTHON:-$(command -v python || command -v python3 || echo python)}
 suite='' methods='' tasks='' seeds='' steps='' preset='' slots='' out=runs/benchmark dry_run='' slurm=''
 sbatch_options=() extra=()
+largest_array=1000 # Slurm's default limit; beyond it, a task of the array runs several jobs in turn
 while [ $# -gt 0 ]; do
   case $1 in
     --[a-z]*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
@@ -96,14 +102,22 @@ while [ $# -gt 0 ]; do
       [ -n "${2//[ ,]/}" ] || die "$1 needs a value"
       case $1:$2 in --sbatch:*) ;; *:--*) die "$1 needs a value" ;; esac
       case $1 in
-        --methods) methods=${2//,/ } ;;
+        --methods) methods=$2 ;;
         --tasks) tasks=${2//,/ } ;;
         --seeds) seeds=${2//,/ } ;;
         --steps) steps=${2//_/} ;;
         --preset) preset=$2 ;;
         --jobs) slots=$2 ;;
         --out) out=${2%/} ;;
-        --sbatch) sbatch_options+=("$2") ;;
+        --sbatch)
+          if [[ $2 =~ ^(-[-A-Za-z]+)\ +(.+)$ ]]; then # "-A proj"
+            sbatch_options+=("${BASH_REMATCH[1]}" "${BASH_REMATCH[2]}")
+          elif [[ $2 =~ ^(-[AcCGpqt]|--(account|partition|qos|time|mem|gres|gpus))$ && ${3:--} != -* ]]; then # -A proj
+            sbatch_options+=("$2" "$3") && shift
+          else
+            sbatch_options+=("$2")
+          fi
+          ;;
       esac
       shift
       ;;
@@ -113,8 +127,9 @@ while [ $# -gt 0 ]; do
       lines=()
       while IFS= read -r line; do lines+=("$line"); done <"$2"
       [ "$1" = --slurm-job ] || conclude "${lines[@]}"
-      run_job "${lines[$SLURM_ARRAY_TASK_ID]}"
-      exit
+      status=0
+      for ((i = SLURM_ARRAY_TASK_ID; i < ${#lines[@]}; i += largest_array)); do run_job "${lines[i]}" || status=$?; done
+      exit "$status"
       ;;
     -h | --help) usage && exit ;;
     --) extra=("${@:2}") && break ;;
@@ -146,8 +161,29 @@ esac
 
 set -f # lists are split into words below, and must not match file names
 case ${preset:=quick} in quick | paper) ;; *) die "--preset $preset is neither quick nor paper" ;; esac
-for method in ${methods:=$default_methods}; do
-  case " $known " in *" $method "*) ;; *) die "the $suite suite has no method $method: choose from $known" ;; esac
+method_list=() flag_list=() stems=" ocarl_ppo rrl_ppo smorl_ppo cnn_ppo focus_dreamer space_pretrain " paths=$'\n'
+add_method() { # a name of ours, or the path of a script
+  local method=$1 stem
+  if [[ $method = *.py ]]; then
+    method=${method/#\~\//$HOME/}
+    [ -f "$method" ] || die "there is no script $method"
+    method="$(cd "$(dirname "$method")" && pwd)/$(basename "$method")" stem=$(basename "$method" .py)
+    if [[ $method != "$here/$stem.py" && $paths != *$'\n'"$method"$'\n'* ]]; then
+      [[ $stems != *" $stem "* ]] || die "two scripts are called $stem.py, and would share their results: rename $method"
+    fi
+    stems="$stems$stem " paths="$paths$method"$'\n'
+  else
+    [[ " $known " = *" $method "* ]] || die "the $suite suite has no method $method: choose from $known, or a script.py"
+  fi
+  method_list+=("$method") flag_list+=('')
+}
+IFS=, read -r -a items <<<"${methods:=$default_methods}"
+for item in "${items[@]}"; do # methods, and then flags for the last of them
+  item=" $item" && names=${item%% --*} && flags=${item#"$names"}
+  read -r names <<<"$names"
+  [ -n "$names" ] || [ -z "$flags" ] || die "--methods has flags without a method:$flags"
+  if [ -f "$names" ] && [[ $names = *.py ]]; then add_method "$names"; else for name in $names; do add_method "$name"; done; fi
+  [ -z "$flags" ] || flag_list[${#flag_list[@]} - 1]=$flags
 done
 [[ ${slots:-1} =~ ^[1-9][0-9]{0,3}$ ]] || die "--jobs $slots is not a whole number from 1 to 9999"
 [ ${#sbatch_options[@]} = 0 ] || [ -n "$slurm" ] || die "--sbatch needs --slurm"
@@ -162,28 +198,39 @@ for range in ${seeds:-$default_seeds}; do
   ((first <= last && last - first < 1000)) || die "--seeds $range must rise, by less than 1,000"
   for ((seed = first; seed <= last; seed++)); do all_seeds="$all_seeds $seed"; done
 done
-# The games themselves check and spell their ids. This also shows at once whether the packages are installed.
+# The games themselves check and spell their ids, and name their folders. This also shows at once whether the packages
+# are installed. The answer is a NAME=ID for each task; whatever a game prints is not part of it.
 # shellcheck disable=SC2086
-all_tasks=$("$python" -c 'import re, sys
+named_tasks=$("$python" -c 'import os, re, sys
 sys.path.insert(0, sys.argv[1])
+answer = os.dup(1)
+os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 try:
     import hunter_env
-    for task in sys.argv[2:]:
-        task = hunter_env.canonical_id(re.sub(r"^(?=Z\d)", "Hunter-", task))
-        hunter_env.count_actions(task)
-        print(task)
 except ImportError as error:
     sys.exit(f"{sys.executable}: {error}. Install requirements.txt, or set PYTHON")
-except ValueError as error:
+try:
+    tasks = [hunter_env.canonical_id(re.sub(r"^(?=Z\d)", "Hunter-", task)) for task in sys.argv[2:]]
+    names = {}
+    for task in dict.fromkeys(tasks):
+        hunter_env.count_actions(task)
+        name = hunter_env.distinct_name(task)
+        if names.setdefault(name.lower(), task) != task:
+            sys.exit(f"{names[name.lower()]} and {task} would share a folder: give each an --out of its own")
+        os.write(answer, os.fsencode(f"{name}={task} "))
+except hunter_env.GameError as error:
     sys.exit(str(error))' "$here" ${tasks:-$default_tasks}) || exit 2
+all_tasks=''
+for named in $named_tasks; do all_tasks="$all_tasks ${named#*=}"; done
 
 # ------------------------------------------------------------------------------------------------------ Making the list
 
 # Runs with other settings get other folders, so that they never collide with the suite's own.
-suffix=''
-[ "$preset" = quick ] || [ "$suite" = paper ] || suffix="__$preset"
+suffix='' usual_preset=quick
+[ "$suite" != paper ] || usual_preset=paper
+[ "$preset" = "$usual_preset" ] || suffix="__$preset"
 [ "${steps:-$default_steps}" = "$default_steps" ] || suffix="${suffix}__$steps-steps"
-[ ${#extra[@]} = 0 ] || suffix="${suffix}__$(quoted "${extra[@]}" | cksum | cut -d ' ' -f 1)"
+[ ${#extra[@]} = 0 ] || suffix="${suffix}__$(checksum "${extra[@]}")"
 steps=${steps:-$default_steps}
 
 gpus=()
@@ -192,19 +239,32 @@ if [ -z "$slurm" ]; then
   for gpu in ${visible//,/ }; do [ "$gpu" = -1 ] || gpus+=("$gpu"); done
 fi
 
-jobs=() names=() listed=$'\n' finished=0 seconds=0 longest=0 have_random=''
+jobs=() names=() to_check=() listed=$'\n' finished=0 seconds=0 longest=0 have_random=''
 
-# training SCRIPT VARIANT FLAGS...: sets `folder`, `chain` and `cost` for the current task and seed.
+holds() { grep -aqsF -- "$2" "$1/result.json" "$1/checkpoint.pt"; } # FOLDER TEXT
+
+# training SCRIPT VARIANT FLAGS...: sets `folder`, `chain` and `cost` for the current method, task and seed.
 training() {
-  local script=$1 variant=$2 home=$suite speed flags
+  local script=$1 variant=$2 home=$suite path="$here/$1.py" launch=("$python") speed flags ending older
   shift 2
+  if [[ $script = *.py ]]; then # the user's own, which must find hunter_env.py
+    path=$script script=$(basename "$script" .py)
+    launch=(env "PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}" "$python")
+  fi
   [ "$suite" != ablations ] || [ -n "$variant" ] || home=quick
-  folder="$out/$home/${task//[^A-Za-z0-9_.-]/_}__${script}__$seed${variant:+__$variant}$suffix"
+  ending="__${script}__$seed${variant:+__$variant}$own_suffix"
+  folder="$out/$home/$task_name$ending$suffix"
+  older="$out/$home/${task//[^A-Za-z0-9_.-]/_}$ending${suffix#__quick}" # where commit 5060b85 kept this run
+  if [ ! -d "$folder" ] && [ -d "$older" ] && holds "$older" "$task" && holds "$older" "$preset"; then folder=$older; fi
   flags=(--env-id "$task" --preset "$preset" --seed "$seed" ${steps:+--total-timesteps "$steps"} "$@")
   [ "$suite:$preset" != focus:quick ] || flags+=(--eval-every 6400) # OCARL's curve needs as many points
   [ "$suite" != smoke ] || flags+=(--eval-episodes 10 --eval-every 2048)
   [ -n "$slurm" ] || [ ${#gpus[@]} -gt 0 ] || flags+=(--device cpu)
-  chain="step $(quoted "$folder" "$python" "$here/$script.py" "${flags[@]}" --run-dir "$folder" "${extra[@]}")"
+  flags+=(--run-dir "$folder" "${extra[@]}" "${own_flags[@]}")
+  chain="step $(quoted "$folder" "${launch[@]}" "$path" "${flags[@]}")"
+  if [ -f "$folder/result.json" ] && [ -f "$path" ] && [ "$script" != space_pretrain ]; then
+    to_check+=("$path" "$folder" "${flags[@]}" $'\n')
+  fi
   case $preset:$script:$task in # steps a second on one core of an AMD EPYC, roughly
     quick:focus*) speed=120 ;;
     paper:focus*) speed=1 ;;
@@ -240,13 +300,18 @@ add() { # the job in `chain`, unless it is finished or listed already
   fi
 }
 
-wanted() { case " $methods " in *" $1 "*) return 0 ;; *) return 1 ;; esac }
+wanted() { [[ " ${method_list[*]} " = *" $1 "* ]]; }
 
 for seed in $all_seeds; do # seed by seed, so that an early stop leaves a whole comparison
-  for method in $methods; do
-    for task in $all_tasks; do
+  for m in "${!method_list[@]}"; do
+    method=${method_list[m]} own_suffix=''
+    read -r -a own_flags <<<"${flag_list[m]}"
+    [ ${#own_flags[@]} = 0 ] || own_suffix="__$(checksum "${own_flags[@]}")"
+    for named in $named_tasks; do
+      task_name=${named%%=*} task=${named#*=}
       # Unless --tasks says otherwise, an ablation runs on the tasks on which the paper ran it.
       case $method:${tasks:+chosen}:$task in
+        /*) training "$method" '' && add ;;
         no-*::Hunter-Z4C4-v0) ;;
         no-*) training ocarl_ppo "$method" "--$method" && add ;;
         drop:chosen:* | drop::Hunter-Z1C1-v0)
@@ -279,6 +344,23 @@ for seed in $all_seeds; do # seed by seed, so that an early stop leaves a whole 
   done
 done
 
+# A finished run counts only if its settings are the job's, and its script is the judge of that.
+[ ${#to_check[@]} = 0 ] || printf '%s\0' "${to_check[@]}" | "$python" -c 'import importlib, json, os, pathlib, sys
+sys.path.insert(0, sys.argv[1])
+sys.stdout = sys.stderr
+for job in os.fsdecode(sys.stdin.buffer.read()).split("\0\n\0")[:-1]:
+    path, folder, *flags = job.split("\0")
+    try:
+        json.loads(pathlib.Path(folder, "result.json").read_bytes())["args"]
+    except (LookupError, TypeError, ValueError):
+        continue  # the report names a damaged result
+    sys.path.append(os.path.dirname(path))
+    script = importlib.import_module(pathlib.Path(path).stem)
+    try:
+        script.earlier_run(script.parse_args(flags))
+    except SystemExit as refusal:
+        sys.exit("benchmark.sh: " + str(refusal).replace("--run-dir", "--out"))' "$here" || exit 2
+
 sources=("$out/$suite")
 [ "$suite" != ablations ] || sources+=("$out/quick")
 report=$(quoted "$python" "$here/ocarl_report.py" "${sources[@]}" --out "$out/$suite/report")
@@ -291,7 +373,7 @@ wall=$((seconds / ${slots:-9999} > longest ? seconds / ${slots:-9999} : longest)
 {
   echo "Suite $suite, $preset preset${steps:+, $steps steps}, into $out/$suite"
   echo "  methods: $methods"
-  echo "  tasks:   ${all_tasks//$'\n'/ }"
+  echo "  tasks:  $all_tasks"
   echo "  seeds:  $all_seeds"
   echo "${#jobs[@]} to run and $finished finished; ${slots:-all} at a time${slurm:+ on Slurm}${gpus[0]:+ on GPU ${gpus[*]}}."
   echo "Estimate: $((wall / 3600)) h $(((wall % 3600 + 59) / 60)) min, at the speed of one CPU core for each run."
@@ -319,15 +401,35 @@ if [ -n "$slurm" ]; then
     printf '#!/usr/bin/env bash\nexec %s\n' "$(quoted bash "$here/benchmark.sh" "$mode" "$list")" |
       sbatch --parsable --ntasks=1 --requeue --open-mode=append "$@" | cut -d ';' -f 1
   }
-  # The report must be let in as the array was, but needs none of its GPUs or hours.
-  admission=()
-  for option in "${sbatch_options[@]}"; do
-    case $option in --account=* | --partition=* | --qos=* | -A?* | -p?* | -q?*) admission+=("$option") ;; esac
+  # What a job needs on a CPU, with half as much time again. Any --sbatch option comes later, and so overrides it.
+  in_turn=$(((${#jobs[@]} + largest_array - 1) / largest_array)) memory=4G cpus=1
+  [[ $all_tasks != *Crafter-v0* ]] || memory=16G cpus=8
+  [ "$suite:$preset" != focus:paper ] || memory=16G
+  needs=(--time="$((15 + in_turn * longest * 3 / 2 / 60))")
+  [[ " ${sbatch_options[*]}" = *" --mem"* ]] || needs+=(--mem="$memory")
+  [[ " ${sbatch_options[*]}" = *" --cpus-per-gpu"* ]] || needs+=(--cpus-per-task="$cpus")
+  size=$((${#jobs[@]} < largest_array ? ${#jobs[@]} : largest_array))
+  array=$(submit --slurm-job --job-name="ocarl-$suite" --array="1-$size${slots:+%$slots}" \
+    --output="$logs/%A_%a.out" "${needs[@]}" "${sbatch_options[@]}") || die "sbatch refused the job array"
+
+  # The report must be let in as the array was. It needs no GPU, so it avoids a GPU's partition where it can.
+  account=() place=() gpu=()
+  for ((i = 0; i < ${#sbatch_options[@]}; i++)); do
+    option=("${sbatch_options[i]}")
+    [[ ${sbatch_options[i + 1]:--} = -* ]] || option+=("${sbatch_options[i + 1]}")
+    case ${option[0]} in
+      --account* | -A*) account+=("${option[@]}") ;;
+      --partition* | --qos* | -p* | -q*) place+=("${option[@]}") ;;
+      --gres* | --gpus* | -G*) gpu+=("${option[@]}") ;;
+    esac
   done
-  array=$(submit --slurm-job --job-name="ocarl-$suite" --array="1-${#jobs[@]}${slots:+%$slots}" \
-    --output="$logs/%A_%a.out" "${sbatch_options[@]}") || die "sbatch refused the job array"
-  last=$(submit --slurm-report --job-name="ocarl-$suite-report" --dependency="afterany:$array" --time=30 \
-    --output="$logs/report-%j.out" "${admission[@]}") || die "sbatch took the array, job $array, but refused the report"
+  submit_report() {
+    submit --slurm-report --job-name="ocarl-$suite-report" --dependency="afterany:$array" --time=30 \
+      --output="$logs/report-%j.out" "${account[@]}" "$@"
+  }
+  if [ ${#gpu[@]} = 0 ] || ! last=$(submit_report 2>/dev/null); then
+    last=$(submit_report "${place[@]}" "${gpu[@]}") || die "sbatch took the array, job $array, but refused the report"
+  fi
   echo "Submitted the runs as job $array and the report as job $last, whose log will name any run that failed:"
   echo "$out/$suite/slurm/report-$last.out"
   exit

@@ -16,6 +16,7 @@ import copy
 import ctypes
 import hashlib
 import importlib.metadata
+import importlib.util
 import io
 import itertools
 import json
@@ -26,6 +27,7 @@ import re
 import shlex
 import signal
 import sys
+import threading
 import time
 import typing
 import zipfile
@@ -81,6 +83,7 @@ class Args:
 
     method: Literal["focus", "random", "dreamer"] = "focus"  # or: explore at random; or: no objects and no exploration
     detector: str | None = None  # masks from this detector.pt, or the "shipped" one; by default, Hunter's true grid
+    trust_detector: bool = False  # use it although it was made for another game, such as one with the same sprites
     pretrained: str | None = None  # only fine-tune, from a run's pretrained.pt and with that run's settings
     explore: str = ""  # the slots in r_expl, such as cow or 1,3; by default zombie and cow, or all that are detected
     model: Literal["paper", "flat", "grid"] = "paper"  # the original's sizes; a small one; a small one for each cell
@@ -110,6 +113,10 @@ class Args:
 
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
     run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
+    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+    track: bool = False  # log to Weights & Biases too (pip install wandb)
+    wandb_project_name: str = "ocarl"  # its project there
+    wandb_entity: str | None = None  # and its team
     save_every: Count = 10_000  # steps between checkpoints
     eval_every: Count = 50_000  # steps between evaluations during training, which play a fifth of --eval-episodes
     eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
@@ -118,7 +125,7 @@ class Args:
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
 
     # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
-    FREE: ClassVar = ("device", "run_dir", "save_every", "eval_", "capture_video")
+    FREE: ClassVar = ("device", "run_dir", "track", "wandb_", "save_every", "eval_", "capture_video", "trust_detector")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -866,6 +873,8 @@ def train(args: Args) -> dict[str, Any]:
         raise ValueError("make the Args with parse_args, which applies the preset and checks them")
     device, earlier = pick_device(args.device), earlier_run(args)
     if earlier and earlier["kind"] == "result" and not args.eval_only:
+        if earlier["args"]["detector"] != args.detector:
+            find_detector(args)  # it must be the same one, in a new place
         print(f"{args.run_dir} is finished. To evaluate it again, add --eval-only.")
         return earlier
     torch.manual_seed(args.seed)
@@ -916,6 +925,7 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
+CODE = hashlib.sha256(Path(__file__).read_text(encoding="utf-8").encode()).hexdigest()[:8]  # tells edits apart
 WEIGHTS = Path(hunter_env.__file__).resolve().with_name("ocarl_weights")
 
 
@@ -972,6 +982,10 @@ def explored_slots(args: Args, names: list[str], default: list[str]) -> list[int
     return [k for k, name in objects if {name, str(k)} & asked]
 
 
+def detector_id(agent: Agent) -> str | None:
+    return (getattr(agent, "detector_file", None) or {}).get("id")
+
+
 def record_if_due(run: "Run", learner: Learner, games: hunter_env.Episodes) -> None:
     """Log and save every few hundred steps, and evaluate when it is time to."""
     args, curves = run.args, run.kept.setdefault("eval_curves", {})
@@ -995,6 +1009,7 @@ def write_findings(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict
         "eval": evaluate(run.args, agent, videos=run.folder / "videos"),
         "eval_curves": run.kept["eval_curves"],
         "pretraining": run.kept.get("pretraining"),
+        "detector_id": detector_id(agent),
     }
     return write_result(run.folder, run.args, run.total, run.seconds, findings | games.summary())
 
@@ -1016,7 +1031,7 @@ def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None =
     scores = {}
     for env_id in args.eval_env_ids:
         episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(env_id)) / (1 if final else 5))
-        gif = videos / f"{hunter_env.file_name(env_id)}.gif" if videos and args.capture_video else None
+        gif = videos / gif_name(args, env_id) if videos and args.capture_video else None
         with aside():
             player = Player(agent, agent.task)
             scores[env_id] = hunter_env.evaluate(player, env_id, episodes, gif=gif, watch=player.drop)
@@ -1096,6 +1111,12 @@ def draw_model(agent: Agent, env_id: str) -> np.ndarray:
     return np.hstack([*columns[:5], np.full_like(columns[0][:, :8], 255), *columns[5:]])
 
 
+def gif_name(args: Args, env_id: str) -> str:
+    name = hunter_env.file_name(env_id)
+    is_shared = sum(hunter_env.file_name(other) == name for other in args.eval_env_ids) > 1
+    return f"{hunter_env.distinct_name(env_id) if is_shared else name}.gif"
+
+
 def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
     checkpoint = load(checkpoint_path(args), "checkpoint")
     agent.load_state_dict(checkpoint["agent"])
@@ -1104,7 +1125,12 @@ def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
     scores = evaluate(args, agent, videos=folder / "videos")
     if args.capture_video:
         print(f"Wrote GIFs into {folder / 'videos'}")
-    return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], {"eval": scores})
+    findings = {
+        "eval": scores,
+        "detector_id": detector_id(agent),
+        "started_from": checkpoint["kept"].get("started_from"),
+    }
+    return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], findings)
 
 
 # ---------------------------------------------------------------------------------------------------------------- Files
@@ -1125,20 +1151,22 @@ class Run(contextlib.ExitStack):
             raise SystemExit(f"another process is training in {self.folder}") from None
         except (NotImplementedError, OSError):
             pass  # some cluster file systems have no locks
-        if checkpoint:
-            for name, part in parts.items():
-                part.load_state_dict(checkpoint[name])
-            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
-            torch.set_rng_state(checkpoint["rng"])
-            for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
-                os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
-        else:
-            self.save()
-        self.writer = self.enter_context(SummaryWriter(self.folder))
-        for number in (signal.SIGINT, signal.SIGTERM):  # only noted here: `advance` acts, when the state is whole
-            self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "stop_signal", n)))
-        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
-        self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
+        try:
+            if checkpoint:
+                self.restore(checkpoint)
+            self.tracker = self.start_tracking() if args.track else None
+            if not checkpoint:
+                self.save()
+            self.writer = self.enter_context(SummaryWriter(self.folder))
+            if not self.step:
+                lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
+                self.writer.add_text("hyperparameters", "\n".join(lines), 0)
+            self.hear_signals()
+            print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
+            self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
+        except BaseException:
+            self.close()  # let go of the lock and the signals
+            raise
         self.began, self.printed = time.monotonic() - self.seconds, -math.inf
 
     def advance(self, step: int, scalars: dict[str, float]) -> None:
@@ -1146,23 +1174,71 @@ class Run(contextlib.ExitStack):
         if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
             raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
         due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
-        self.step, self.seconds, stop = step, time.monotonic() - self.began, self.stop_signal
-        for tag, value in (scalars | {"charts/SPS": step / self.seconds}).items():
+        self.step, self.seconds = step, time.monotonic() - self.began
+        scalars = scalars | {"charts/SPS": step / self.seconds}
+        for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, step)
-        if "charts/episodic_return" in scalars:
-            self.status = f"return {scalars['charts/episodic_return']:.2f}, "
-        left = tqdm.format_interval((self.total - step) * self.seconds / step)
-        self.bar.desc = f"step {step:,} of {self.total:,}: {self.status}{step / self.seconds:,.0f} steps/s, {left} left"
-        self.bar.update(step - self.bar.n)
-        if self.bar.disable and (step == self.total or self.seconds > self.printed + 15):  # not a terminal
-            print(self.bar.desc, flush=True)
-            self.printed = self.seconds
+        if self.tracker:
+            self.tracker.log(scalars | {"global_step": step}, step=step)
+        try:
+            self.show_progress(scalars)
+        except OSError:  # nobody reads it any more, as after `| head`: stop as SIGPIPE would, but save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            self.stop_signal = self.stop_signal or 13
+        stop = self.stop_signal
         if due or stop:
             self.writer.flush()
             self.save()
         if stop:
-            tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
+            with contextlib.suppress(OSError):
+                tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
             raise SystemExit(128 + stop)
+
+    def show_progress(self, scalars: dict[str, float]) -> None:
+        if (mean := scalars.get("charts/episodic_return")) is not None:
+            self.status = f"return {mean:{hunter_env.number_style([mean])}}, "
+        speed = self.step / self.seconds
+        left = tqdm.format_interval((self.total - self.step) / speed)
+        self.bar.desc = f"step {self.step:,} of {self.total:,}: {self.status}{speed:,.0f} steps/s, {left} left"
+        self.bar.update(self.step - self.bar.n)
+        if self.bar.disable and (self.step == self.total or self.seconds > self.printed + 15):  # not a terminal
+            print(self.bar.desc, flush=True)
+            self.printed = self.seconds
+
+    def hear_signals(self) -> None:
+        """A signal is only noted: `advance` acts on it, when the state is whole. A second Ctrl-C does not wait."""
+
+        def note(number: int, _frame: Any) -> None:
+            self.stop_signal = number
+            if number == signal.SIGINT:
+                signal.signal(number, signal.SIG_DFL)
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nSaving after this update. Ctrl-C again quits without that.\n")
+
+        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+            for number in hunter_env.STOP_SIGNALS:
+                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self.callback(signal.signal, number, signal.signal(number, note))
+
+    def start_tracking(self) -> Any:
+        """A resumed run goes on in the same Weights & Biases run."""
+        import wandb
+
+        try:
+            tracker = wandb.init(
+                project=self.args.wandb_project_name,
+                entity=self.args.wandb_entity,
+                name=self.folder.name,
+                config=asdict(self.args),
+                dir=self.folder,
+                id=self.kept.get("wandb_id"),
+                resume="allow",
+            )
+        except wandb.Error as error:
+            raise SystemExit(f"--track: Weights & Biases did not start: {' '.join(str(error).split())}") from None
+        self.kept["wandb_id"] = tracker.id
+        return self.enter_context(tracker)
 
     def logs(self) -> list[Path]:
         return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
@@ -1173,10 +1249,26 @@ class Run(contextlib.ExitStack):
         state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
         store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
 
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint[name])
+        self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+        torch.set_rng_state(checkpoint["rng"])
+        for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
+            os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
+
+
+def load_checkpoint(path: str | Path) -> dict[str, Any]:
+    """`path` is a run's folder or the file itself."""
+    return load(Path(path, "checkpoint.pt") if Path(path).is_dir() else Path(path), "checkpoint")
+
 
 def stored_args(contents: dict[str, Any]) -> Args:
     """The settings in a file. A flag that is newer than the file takes its default."""
-    return Args(**contents["args"])
+    known = vars(Args())
+    if gone := [f"{flag(name)} {value}" for name, value in contents["args"].items() if name not in known]:
+        hunter_env.warn(f"The run was made with {', '.join(gone)}, which {SCRIPT}.py no longer has: it is ignored.")
+    return Args(**{name: value for name, value in contents["args"].items() if name in known})
 
 
 def checkpoint_path(args: Args) -> Path:
@@ -1187,19 +1279,29 @@ def find_detector(args: Args) -> dict[str, Any]:
     """The contents of the detector's file. A run that has begun keeps the copy in its checkpoint."""
     game, checkpoint = hunter_env.game_of(args.env_id), checkpoint_path(args)
     path = Path(args.detector or WEIGHTS / f"{game.lower()}.pt")
+    games = set()  # those for which it may be used without --trust-detector
     if checkpoint.exists():
         found = load(checkpoint, "checkpoint")["agent"]["_extra_state"]
+        games.add(game)
         if args.detector and path.exists() and not args.eval_only and load(path, "detector")["id"] != found["id"]:
             raise SystemExit(f"--detector {path} has changed since {args.run_dir} began: choose another --run-dir")
+    elif not args.detector and (source := getattr(args, "init_from", None)):
+        found = load_checkpoint(source)["agent"]["_extra_state"]
     elif args.detector or path.exists():
         found = load(path, "detector")
     else:
         folder = f"runs/detector-{hunter_env.file_name(game)}"
         command = shlex.join(["python", "space_pretrain.py", "--env-id", args.env_id, "--run-dir", folder])
         raise SystemExit(f"no detector ships for {game}: run `{command}`, then add `--detector {folder}/detector.pt`")
-    for env_id in (args.env_id, *args.eval_env_ids):
-        if found["game"] not in (None, hunter_env.game_of(env_id)):
-            raise SystemExit(f"the detector {path} was made for {found['game']}, not {env_id}: see space_pretrain.py")
+
+    if found["game"] and not args.trust_detector:
+        made_for = hunter_env.game_of(found["args"]["env_id"])
+        for env_id in (args.env_id, *args.eval_env_ids):
+            if hunter_env.game_of(env_id) not in games | {made_for}:
+                raise SystemExit(
+                    f"the detector {args.detector or 'in use'} was made for {made_for}, not {env_id}: "
+                    "train another with space_pretrain.py or, if the sprites are the same, add --trust-detector"
+                )
     return found
 
 
@@ -1208,22 +1310,38 @@ def earlier_run(args: Args) -> dict[str, Any] | None:
     for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
         if path.exists():
             earlier = load(path, path.stem)
-            if theirs := changes(stored_args(earlier), args):
+            theirs = changes(stored_args(earlier), args)
+            if theirs := {name: old for name, old in theirs.items() if not has_moved(args, name, old)}:
                 were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
                 raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
+            if earlier.get("code", CODE) != CODE:
+                hunter_env.warn(
+                    f"{SCRIPT}.py has changed since it trained {args.run_dir}. "
+                    "To train the new code from the start, name a new run with --exp-name (or another --run-dir)."
+                )
             return earlier
     return None
 
 
+def has_moved(args: Args, name: str, old: Any) -> bool:
+    """Whether a flag gives the new place of a file from which the run began."""
+    new = getattr(args, name)
+    if not (isinstance(old, str) and isinstance(new, str) and Path(new).exists()):
+        return False
+    if name in ("detector", "frames"):  # their contents are compared with the checkpoint's when they are read
+        return Path(args.run_dir, "checkpoint.pt").exists()
+    return name in ("pretrained", "init_from") and not Path(old).exists()
+
+
 def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
     packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
-    with contextlib.redirect_stderr(io.StringIO()):  # whatever there is to say was said at the start
-        device = pick_device(args.device)
+    device = pick_device(args.device)
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
     hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    store(folder / "result.json", "result", args, about | findings)
+    defaults = {name: x for name, x in asdict(Args()).items() if not name.startswith(Args.FREE)}  # for the report
+    store(folder / "result.json", "result", args, about | findings | {"defaults": defaults})
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
 
@@ -1236,7 +1354,7 @@ def cpu_name() -> str:
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
     """Write a file whole or not at all."""
-    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "code": CODE, "args": asdict(args), **contents}
     buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
     if path.suffix == ".json":  # indented, but with each list on one line
         buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
@@ -1285,7 +1403,7 @@ def pick_device(name: str) -> torch.device:
     if torch.cuda.is_available():
         at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     elif torch.cuda.device_count() and name != "cpu":
-        print("There is a GPU, but this torch cannot use it: is its driver too old?", file=sys.stderr)
+        hunter_env.warn("There is a GPU, but this torch cannot use it: is its driver too old?")
     if torch.backends.mps.is_available():
         at_hand.append("mps")
     at_hand.append("cpu")
@@ -1313,9 +1431,25 @@ def changes(args: Args, base: Args) -> dict[str, Any]:
     return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
 
 
+def default_folder(args: Args, base: Args, *words: Any) -> str:
+    """Under runs/: the words, any --exp-name, and a hash of the other settings in which `args` differs from `base`."""
+    parts = [hunter_env.file_name(str(word)) for word in words]
+    if args.exp_name:
+        parts.append(hunter_env.distinct_name(args.exp_name))
+    if changed := changes(args, replace(base, env_id=args.env_id, seed=args.seed, exp_name=args.exp_name)):
+        parts.append(fingerprint(changed))
+    return "runs/" + "__".join(parts)
+
+
 def read_flags(argv: list[str] | None, defaults: Args) -> Args:
     """tyro, and then a check of each number against the `Range` beside its flag."""
+    line = " ".join(sys.argv[1:] if argv is None else argv)
+    for name, value in re.findall(r"(?i)(?<!\S)--(?:no[-_])?([\w-]+)[ =](true|false|yes|no|on|off|0|1)(?!\S)", line):
+        if isinstance(getattr(defaults, name.replace("-", "_"), None), bool):
+            raise SystemExit(f"{flag(name)} takes no value such as {value}: write {flag(name)} or {flag('no_' + name)}")
     args = tyro.cli(Args, args=argv, default=defaults)
+    if args.track and importlib.util.find_spec("wandb") is None:
+        raise SystemExit("--track needs Weights & Biases: pip install wandb")
     for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
         value = getattr(args, name)
         for allowed in getattr(annotation, "__metadata__", ()):
@@ -1329,25 +1463,40 @@ def read_flags(argv: list[str] | None, defaults: Args) -> Args:
     return args
 
 
+def fine_tuning_defaults(argv: list[str] | None, source: str, run_dir: str) -> Args:
+    """The settings in a pretrained.pt or, if that has gone, those of the one run that this command began from it."""
+    if not Path(source).exists():
+        begun = []
+        for folder in [Path(run_dir)] if run_dir else Path("runs").glob(f"*__{SCRIPT}__*__*__*"):
+            if (folder / "checkpoint.pt").exists():
+                saved = replace(stored_args(load_checkpoint(folder)), run_dir=str(folder))
+                asked = read_flags(argv, saved)
+                asked.env_id = hunter_env.canonical_id(asked.env_id)
+                if run_dir or not changes(asked, saved):
+                    begun.append(saved)
+        if len(begun) > 1:
+            raise SystemExit(f"{source} has gone, and several runs began from it: name one with --run-dir")
+        if begun:
+            return begun[0]
+    saved = stored_args(load(Path(source), "pretrained"))
+    _, pretraining, total = phase_ends(saved)
+    base = Args(preset=saved.preset, **PRESETS[saved.preset])
+    base = replace(base, **changes(saved, base))
+    return replace(base, total_timesteps=total - pretraining or total, pretrain_share=0.0, warmup_share=0.0)
+
+
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags override the preset or, with --pretrained or --eval-only, the saved settings."""
     given = read_flags(argv, Args())
     base = Args(preset=given.preset, **PRESETS[given.preset])
     if given.pretrained and not given.eval_only:
-        saved = stored_args(load(Path(given.pretrained), "pretrained"))
-        _, pretraining, total = phase_ends(saved)
-        base = Args(preset=saved.preset, **PRESETS[saved.preset])
-        base = replace(base, **changes(saved, base))
-        base = replace(base, total_timesteps=total - pretraining or total, pretrain_share=0.0, warmup_share=0.0)
+        base = fine_tuning_defaults(argv, given.pretrained, given.run_dir)
     args = read_flags(argv, base)
     args.env_id = hunter_env.canonical_id(args.env_id)
-    if not args.run_dir:
-        changed = changes(args, replace(base, env_id=args.env_id, seed=args.seed))
-        name = f"{hunter_env.file_name(args.env_id)}__{SCRIPT}__{args.preset}__{args.seed}"
-        args.run_dir = f"runs/{name}" + (f"__{fingerprint(changed)}" if changed else "")
+    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, args.preset, args.seed)
     if args.eval_only:
         saved = stored_args(load(checkpoint_path(args), "checkpoint"))
-        args = read_flags(argv, replace(saved, run_dir=args.run_dir, device="auto", capture_video=False))
+        args = read_flags(argv, replace(saved, run_dir=args.run_dir, device="auto", capture_video=False, track=False))
         args.env_id = hunter_env.canonical_id(args.env_id)
     args.eval_env_ids = hunter_env.evaluation_ids(args.env_id, args.eval_env_ids)
 
@@ -1376,7 +1525,13 @@ def main(argv: list[str] | None = None) -> None:
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:
+        if hasattr(error, "__notes__"):  # raised by the game's own code, whose author needs the traceback
+            raise
         raise SystemExit(str(error)) from None
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
+            raise
+        raise SystemExit("Out of memory: ask for smaller batches, or for fewer frames or envs.") from None
     except KeyboardInterrupt:
         raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
 

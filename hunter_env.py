@@ -21,6 +21,7 @@ Contents:
 
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import itertools
 import json
@@ -31,6 +32,7 @@ import re
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,10 +49,17 @@ Policy = Callable[[np.ndarray], np.ndarray]  # frames (N, 64, 64, 3) uint8 -> ac
 Info = dict[str, Any]
 Watcher = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # frames before and after a step, and which ended
 FRAME_SHAPE = (64, 64, 3)
+STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]  # Windows lacks the last
 
 
 class GameError(ValueError):
     """A game cannot be made or cannot go on. The message is one line, written for the user."""
+
+
+@functools.cache
+def warn(message: str) -> None:
+    """Tell the user, once."""
+    print(message, file=sys.stderr, flush=True)
 
 
 # ------------------------------------------------------------------------------------------------------------ 1. Hunter
@@ -158,8 +167,11 @@ class HunterVectorEnv(VectorEnv):
         return batch_space(self.single_observation_space, self.num_envs)  # on demand: its bounds are slow to check
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+        mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
+        if mask.shape != (self.num_envs,) or mask.dtype != bool:
+            raise GameError(f"reset_mask must be {self.num_envs} booleans, not {mask.dtype} {mask.shape}")
         super().reset(seed=seed)
-        self._deal(np.arange(self.num_envs))
+        self._deal(np.flatnonzero(mask))
         return draw(self.grid), self._info()
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
@@ -416,14 +428,15 @@ class CrafterEnv(gym.Env):
         self.game, self.render_mode = _Crafter(), render_mode
         self.observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.action_space = gym.spaces.Discrete(len(crafter.constants.actions))
+        self.actions: list[int] = []  # of this episode
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
-        self.game._seed, self.game._episode = int(self.np_random.integers(2**31 - 1)), 0
-        self.frame = np.ascontiguousarray(self.game.reset())
+        self._make_world(int(self.np_random.integers(2**31 - 1)))
         return self.frame, self._info(self.game._sem_view())
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
+        self.actions.append(int(action))
         frame, reward, done, raw = self.game.step(action)
         self.frame, info, died = np.ascontiguousarray(frame), self._info(raw["semantic"]), raw["discount"] == 0
         if done:
@@ -433,16 +446,32 @@ class CrafterEnv(gym.Env):
     def render(self) -> Any:
         return self.frame.copy()  # drawing again would change the game: night noise comes from the world's generator
 
+    @property
+    def progress(self) -> Info:
+        """The episode so far, in plain values. Setting it plays the episode again up to the same step."""
+        return {"world": self.game._seed, "actions": list(self.actions), "rng": self.np_random.bit_generator.state}
+
+    @progress.setter
+    def progress(self, progress: Info) -> None:
+        self._make_world(progress["world"])
+        for action in progress["actions"]:
+            self.step(action)
+        self.np_random.bit_generator.state = progress["rng"]
+
+    def _make_world(self, seed: int) -> None:
+        self.game._seed, self.game._episode, self.actions = seed, 0, []
+        self.frame = np.ascontiguousarray(self.game.reset())
+
     def _info(self, semantic: np.ndarray) -> Info:
         return {"grid": _window(semantic, self.game._player.pos).T.copy()}
 
 
 def _crafter_worker() -> gym.Env:
-    """Leave Ctrl-C and SIGTERM to the parent, which needs its workers until it has saved; never outlive it."""
+    """Leave the stop signals to the parent, which needs its workers until it has saved; never outlive it."""
     parent = multiprocessing.parent_process()
     if parent is not None and multiprocessing.current_process().daemon:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (errors travel to the parent; a lost parent is no news)
         threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
     return CrafterEnv()
@@ -472,6 +501,10 @@ class CrafterVectorEnv(AsyncVectorEnv):
         with self._watch():
             return super().step(actions)
 
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        with self._watch():
+            return super().call(name, *args, **kwargs)
+
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         for process in self.processes:
             process.kill()
@@ -486,6 +519,12 @@ class CrafterVectorEnv(AsyncVectorEnv):
         except (EOFError, ConnectionError) as error:
             self.close()
             raise GameError("a Crafter worker process died (killed, or out of memory?)") from error
+
+
+def _crafter_envs(_env_id: str, num_envs: int) -> VectorEnv:
+    if multiprocessing.current_process().daemon:  # such as a Pool's worker, which may start no processes
+        return _PixelVectorEnv(CrafterEnv, num_envs)
+    return CrafterVectorEnv(num_envs)
 
 
 def crafter_score(success_rates: Sequence[float]) -> float:
@@ -541,56 +580,188 @@ def to_frame(picture: np.ndarray) -> np.ndarray:
     return np.array(Image.fromarray(picture).resize(FRAME_SHAPE[:2], Image.Resampling.BOX))
 
 
+class _Score(gym.Wrapper):
+    """Sits under all of a game's wrappers, and notes the rewards as the game itself pays them."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.paid: list[Any] = []
+
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(action)
+        self.paid.append(outcome[1])
+        return outcome
+
+
+class _Shelf:
+    """Keeps closed envs for reuse until none is in use, since closing one may shut a library that all of them share."""
+
+    def __init__(self) -> None:
+        self.in_use: weakref.WeakSet[gym.Env] = weakref.WeakSet()
+        self.idle: dict[tuple[str, bool], list[gym.Env]] = {}
+
+    def take(self, env_id: str, rendered: bool) -> gym.Env:
+        idle = self.idle.get((env_id, rendered))
+        env = idle.pop() if idle else _make(env_id, **({"render_mode": "rgb_array"} if rendered else {}))
+        self.in_use.add(env)
+        return env
+
+    def put_back(self, env: gym.Env, env_id: str, rendered: bool) -> None:
+        self.in_use.discard(env)
+        self.idle.setdefault((env_id, rendered), []).append(env)
+        if not self.in_use:
+            idle, self.idle = self.idle, {}
+            for unused in itertools.chain(*idle.values()):
+                unused.close()
+
+
+_SHELF = _Shelf()
+
+
+def _make(env_id: str, **options: Any) -> gym.Env:
+    advice = "Ids look like Hunter-ZmCn-v0 (Hunter-Z1C1-v0), Crafter-v0 or module:Id (minigrid:MiniGrid-Empty-8x8-v0)"
+    if not re.fullmatch(r"(\w[^:]*:)?[^:]+", env_id):
+        raise GameError(f"cannot make {env_id!r}. {advice}")
+    try:
+        with _games_own_code(env_id):
+            return gym.make(env_id, disable_env_checker=True, **options)
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        cause = _one_line(error.__cause__ or error)
+        raise GameError(f"{env_id} needs a package that is not installed or on PYTHONPATH: {cause}") from error
+    except gym.error.Error as error:
+        raise GameError(f"cannot make {env_id!r}: {_one_line(error)} {advice}") from error
+
+
+@contextlib.contextmanager
+def _games_own_code(env_id: str) -> Iterator[None]:
+    """Names the old Gym API. Any other error gets a note, by which the scripts know to show its traceback."""
+    try:
+        yield
+    except Exception as error:
+        if re.search(r"\(expected 5, got 4\)|reset\(\) got an unexpected keyword argument", str(error)):
+            raise _old_api(env_id) from error
+        error.add_note(f"This was raised by the game, {env_id}.")
+        raise
+
+
+def _old_api(env_id: str) -> GameError:
+    return GameError(
+        f"{env_id} follows the old Gym API: reset(seed, options) must return (observation, info), "
+        "and step (observation, reward, terminated, truncated, info)"
+    )
+
+
 class PixelGame(gym.Wrapper):
-    """A Gymnasium game seen through 64x64 frames: its observation if that is an RGB image, else its rendering."""
+    """A Gymnasium game seen through 64x64 frames: its observation if that is an RGB image, else its rendering.
+
+    Where the game's wrappers change a reward, `info["score"]` is the game's own. Its other infos are dropped:
+    nothing reads them, and batching fails on those whose types vary.
+    """
 
     def __init__(self, env_id: str) -> None:
-        env = self._make(env_id)
-        seen, actions = env.observation_space, env.action_space
+        self.env_id, self.rendered, self.closed = env_id, False, False
+        super().__init__(_SHELF.take(env_id, rendered=False))
+        seen, actions = self.env.observation_space, self.env.action_space
         if not isinstance(actions, gym.spaces.Discrete):
+            self.close()
             kind = "continuous" if isinstance(actions, gym.spaces.Box) else type(actions).__name__
             raise GameError(f"{env_id} has {kind} actions, but these agents need one Discrete action space")
-        shape = seen.shape or ()
-        self.rendered = not (seen.dtype == np.uint8 and len(shape) == 3 and shape[2] == 3)
-        if self.rendered:
-            env.close()
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
-                raise GameError(f"{env_id} draws nothing: it needs RGB uint8 observations or render_mode='rgb_array'")
-            env = self._make(env_id, render_mode="rgb_array")
-        super().__init__(env)
-        self.env_id, self.first_action = env_id, int(actions.start)
+        self._choose_picture(seen)
+        self.first_action = int(actions.start)
         self.observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.action_space = gym.spaces.Discrete(int(actions.n))
 
-    # The game's own infos are dropped: nothing reads them, and batching fails on those whose types vary.
+        lowest: Any = self.env
+        while isinstance(getattr(lowest, "env", None), gym.Wrapper):
+            lowest = lowest.env
+        if isinstance(lowest, gym.Wrapper) and not isinstance(lowest, _Score):
+            lowest.env = _Score(lowest.env)
+            lowest = lowest.env
+        self.paid = lowest.paid if isinstance(lowest, _Score) else []
+
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
-        return self._frame(self.env.reset(seed=seed, options=options)[0]), {}
+        with _games_own_code(self.env_id):
+            outcome = self.env.reset(seed=None if seed is None else seed % 2**31, options=options)  # fits a C int
+        if not (isinstance(outcome, tuple | list) and len(outcome) == 2):
+            raise _old_api(self.env_id)
+        return self._frame(outcome[0]), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
-        seen, reward, terminated, truncated, _ = self.env.step(self.first_action + int(action))
-        return self._frame(seen), float(reward), bool(terminated), bool(truncated and not terminated), {}
+        self.paid.clear()
+        with _games_own_code(self.env_id):
+            seen, reward, terminated, truncated, _ = self.env.step(self.first_action + int(action))
+        reward = self._number(reward)
+        scalar = self.paid and all(np.size(x) == 1 for x in self.paid)  # else a wrapper is what makes it a score
+        score = sum(map(self._number, self.paid)) if scalar else reward
+        info = {} if score == reward else {"score": score}
+        return self._frame(seen), reward, bool(terminated), bool(truncated and not terminated), info
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            _SHELF.put_back(self.env, self.env_id, self.rendered)
+
+    def _choose_picture(self, seen: gym.Space) -> None:
+        shape = seen.shape or ()
+        is_rgb = seen.dtype == np.uint8 and shape[-1:] == (3,)
+        what = f"{seen.dtype} {shape}" if shape else type(seen).__name__
+        self.stacked = False
+        if is_rgb and len(shape) == 3:
+            return
+        if "rgb_array" in self.env.metadata.get("render_modes", ()):
+            _SHELF.put_back(self.env, self.env_id, rendered=False)
+            self.env, self.rendered = _SHELF.take(self.env_id, rendered=True), True
+            warn(f"{self.env_id} observes {what}, not one RGB picture: the agent sees its rendering, frame by frame.")
+        elif is_rgb and len(shape) == 4:
+            self.stacked = True
+            warn(f"{self.env_id} observes a stack of {shape[0]} pictures: the agent sees only the newest.")
+        else:
+            self.close()
+            raise GameError(
+                f"{self.env_id} draws nothing that an agent can see: it observes {what}, "
+                "but needs one uint8 (H, W, 3) picture or render_mode='rgb_array'"
+            )
+
+    def _number(self, reward: Any) -> float:
+        value = np.asarray(reward)
+        if value.size != 1 or value.dtype.kind not in "biuf" or not np.isfinite(value).all():
+            raise GameError(f"{self.env_id} paid the reward {_one_line(repr(reward))}, which is not one finite number")
+        return float(value.item())
 
     def _frame(self, observation: Any) -> np.ndarray:
         try:
-            picture = np.asarray(self.env.render() if self.rendered else observation)
+            with _games_own_code(self.env_id):
+                picture = np.asarray(self.env.render() if self.rendered else observation)
         except (gym.error.DependencyNotInstalled, ImportError, NotImplementedError) as error:
             raise GameError(f"{self.env_id} draws nothing: {_one_line(error)}") from error
+        if self.stacked:
+            picture = picture[-1]
+        if picture.dtype.kind == "f" and self.rendered and 0 <= picture.min() <= picture.max() <= 1:
+            picture = np.rint(255 * picture).astype(np.uint8)
         if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] not in (3, 4):
-            raise GameError(f"{self.env_id} draws nothing usable: {picture.dtype} {picture.shape}, not uint8 (H, W, 3)")
+            raise GameError(
+                f"{self.env_id} draws nothing usable: {picture.dtype} {picture.shape}, "
+                "not (H, W, 3) of uint8 or of floats from 0 to 1"
+            )
         return to_frame(picture[..., :3])
 
-    @staticmethod
-    def _make(env_id: str, **options: Any) -> gym.Env:
-        try:
-            return gym.make(env_id, disable_env_checker=True, **options)
-        except (ImportError, gym.error.DependencyNotInstalled) as error:
-            cause = _one_line(error.__cause__ or error)
-            raise GameError(f"{env_id} needs a package that is not installed or on PYTHONPATH: {cause}") from error
-        except (gym.error.Error, TypeError, ValueError) as error:
-            raise GameError(
-                f"cannot make {env_id!r}: {_one_line(error)} Ids look like Hunter-ZmCn-v0 (Hunter-Z1C1-v0), "
-                "Crafter-v0 or module:Id (minigrid:MiniGrid-Empty-8x8-v0)"
-            ) from error
+    def try_out(self) -> None:
+        """Play a step, so that a game's faults show before a run begins."""
+        first, _ = self.reset(seed=0)
+        brightest = max(first.max(), self.step(0)[0].max())
+        if 0 < brightest < 32:
+            warn(
+                f"{self.env_id} shows nearly black frames (values up to {brightest} of 255). If they are codes rather "
+                "than colours, wrap the game so that it shows a picture, as MiniGrid's RGBImgObsWrapper does."
+            )
+
+
+def _own_scores(rewards: np.ndarray, info: Info) -> np.ndarray:
+    """A vector env's rewards, as the games paid them before any wrapper changed them."""
+    for part in (info, info.get("final_info", {})):
+        if "score" in part:
+            rewards = np.where(part["_score"], part["score"], rewards)
+    return rewards
 
 
 class _PixelVectorEnv(SyncVectorEnv):
@@ -603,7 +774,7 @@ class _PixelVectorEnv(SyncVectorEnv):
         return super().reset(seed=_spread(seed, self.num_envs), options=options)
 
 
-def _one_line(error: BaseException) -> str:
+def _one_line(error: BaseException | str) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
@@ -632,6 +803,7 @@ class Game:
     filmed: int = 2  # episodes in a GIF
     can_be_cleared: bool = False
     has_achievements: bool = False
+    replayable: bool = False  # its envs have a `progress`, from which an open episode can be played again
     whose_attention: str = "mean"  # what a video shows of it: (T, heads, cells, cells) -> (T, heads, cells)
     attention: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda frames, attention: attention.mean(2)
 
@@ -652,9 +824,10 @@ HUNTER_GAME = Game(
 )
 CRAFTER_GAME = Game(
     make_env=lambda _: CrafterEnv(),
-    make_envs=lambda _, num_envs: CrafterVectorEnv(num_envs),
+    make_envs=_crafter_envs,
     true_kinds=(CRAFTER_KINDS, 7),
     has_achievements=True,
+    replayable=True,
     whose_attention="player's",
     attention=lambda frames, attention: attention[:, :, 3 * BOARD + 3],  # the camera keeps the player in this cell
 )
@@ -692,11 +865,23 @@ def canonical_id(env_id: str) -> str:
 
 def game_of(env_id: str) -> str:
     """The name up to its first hyphen (Hunter, Crafter, MiniGrid). The tasks of one game can share a detector."""
-    return env_id.rpartition(":")[2].partition("-")[0]
+    module, _, name = env_id.rpartition(":")
+    name = name.partition("-")[0]
+    if name.lower() in ("hunter", "crafter") and game_for(env_id) == Game():  # another game that has the same name
+        return f"{module or 'other'}:{name}"
+    return name
 
 
 def file_name(env_id: str) -> str:
     return re.sub(r"[^\w.-]", "_", env_id)
+
+
+def distinct_name(env_id: str) -> str:
+    """`file_name` in ASCII, with a hash wherever two ids could share it."""
+    if re.fullmatch(r"([\w.]+:)?[\w.-]+", env_id, re.ASCII):
+        return file_name(env_id)
+    plain = re.sub(r"[^\w.-]", "_", env_id, flags=re.ASCII)
+    return f"{plain}-{hashlib.sha256(os.fsencode(env_id)).hexdigest()[:6]}"
 
 
 def make_env(env_id: str) -> gym.Env:
@@ -717,7 +902,7 @@ def count_actions(env_id: str, *others: str) -> int:
     for name in dict.fromkeys((env_id, *others)):
         with contextlib.closing(make_env(name)) as env:
             if isinstance(env, PixelGame):
-                env.reset(seed=0)
+                env.try_out()
             counts[name] = int(env.action_space.n)  # type: ignore[attr-defined]
         if counts[name] != counts[env_id]:
             raise GameError(f"{name} has {counts[name]} actions, but an agent for {env_id} has {counts[env_id]}")
@@ -757,7 +942,8 @@ def evaluate(
 
     Each env plays exactly one episode; taking the first to finish would favour short ones. The policy is shown the
     frames of the envs still playing. `watch` is told of each of their steps, so a policy with memory can drop the
-    rows that ended. `gif` and `view` are handed to a `Film`.
+    rows that ended. `gif` and `view` are handed to a `Film`. Episodes that reach EVAL_MAX_STEPS are cut there, and
+    counted in `cut_episodes`.
     """
     if gif:
         film = Film(env_id, watch)
@@ -770,13 +956,14 @@ def evaluate(
     if episodes < 1:
         raise GameError(f"episodes must be at least 1, not {episodes}")
     returns, cleared = np.zeros(episodes), np.zeros(episodes, bool)
+    cut = 0
     for first in range(0, episodes, game.batch):
         count = min(game.batch, episodes - first)
         these = slice(first, first + count)
         with contextlib.closing(game.make_evaluation_envs(env_id, count)) as envs:
             frames, _ = envs.reset(seed=seed + first)
             playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
-            for _ in range(EVAL_MAX_STEPS):
+            for step in range(1, 1 + EVAL_MAX_STEPS):
                 before = frames[playing]
                 actions[playing] = policy(before)
                 frames, rewards, terminated, truncated, info = envs.step(actions)
@@ -786,16 +973,21 @@ def evaluate(
                     cleared[these] |= playing & info["final_info"]["cleared"]
                 if watch:
                     after = [info["final_obs"][i] if done[i] else frames[i] for i in np.flatnonzero(playing)]
-                    watch(before, np.stack(after), done[playing])
+                    watch(before, np.stack(after), done[playing] | (step == EVAL_MAX_STEPS))
                 playing &= ~done
                 if not playing.any():
                     break
-    return {
+        cut += int(playing.sum())
+    score = {
         "return_mean": float(returns.mean()),
         "return_se": float(returns.std(ddof=1) / episodes**0.5) if episodes > 1 else None,
         "episodes": episodes,
         "clear_rate": float(cleared.mean()) if game.can_be_cleared else None,
     }
+    if cut:
+        warn(f"Evaluation cut {cut} episodes of {env_id} at {EVAL_MAX_STEPS:,} steps: later rewards are missing.")
+        score["cut_episodes"] = cut
+    return score
 
 
 class _OneEpisode(gym.Wrapper):
@@ -809,9 +1001,9 @@ class _OneEpisode(gym.Wrapper):
     def step(self, action: int) -> tuple[np.ndarray, Any, bool, bool, Info]:
         if self.last is not None:
             return self.last, 0.0, False, False, {}
-        frame, reward, terminated, truncated, _ = self.env.step(action)
+        frame, reward, terminated, truncated, info = self.env.step(action)
         self.last = frame if terminated or truncated else None
-        return frame, reward, terminated, truncated, {}
+        return frame, info.get("score", reward), terminated, truncated, {}
 
 
 def _one_episode_each(env_id: str, count: int) -> VectorEnv:
@@ -835,14 +1027,22 @@ def reference_returns(env_id: str, episodes: int) -> dict[str, float]:
     return game_for(env_id).references(env_id, episodes)
 
 
+def number_style(values: Sequence[float], digits: int = 2) -> str:
+    """A format with this many decimals or, where all of them would show as 0.00, with significant digits."""
+    return ".2g" if 0 < max(map(abs, values)) < 0.005 else f".{digits}f"
+
+
 def beside_references(scores: Info) -> str:
     """A table of scores (env id -> what `evaluate` returned) beside the reference policies' on the same seeds."""
     width = max(map(len, scores), default=0) + 2
     lines = [f"{'return':<{width}}{'agent':>16}{'cleared':>9}{'random':>9}{'blind':>9}{'scripted':>10}"]
     for env_id, score in scores.items():
-        means = [f"{mean:.2f}" for mean in reference_returns(env_id, score["episodes"]).values()]
+        style = number_style([score["return_mean"]])
+        means = [f"{mean:{number_style([mean])}}" for mean in reference_returns(env_id, score["episodes"]).values()]
         random, blind, scripted = [*means, "-", "-"][:3]
-        agent = f"{score['return_mean']:.2f}" + ("" if score["return_se"] is None else f" +- {score['return_se']:.2f}")
+        agent = f"{score['return_mean']:{style}}"
+        if score["return_se"] is not None:
+            agent += f" +- {score['return_se']:{style}}"
         cleared = "-" if score["clear_rate"] is None else f"{score['clear_rate']:.0%}"
         lines.append(f"{env_id:<{width}}{agent:>16}{cleared:>9}{random:>9}{blind:>9}{scripted:>10}")
     return "\n".join(lines)
@@ -957,13 +1157,14 @@ class Episodes:
     """Plays the episodes of a training run and keeps their statistics, in memory that does not grow with the run."""
 
     CURVE_POINTS = 50
+    PATIENCE = 20_000  # steps without any reward, after which it says so
 
     def __init__(self, env_id: str, num_envs: int, total_steps: int, seed: int, stats_file: Path | None = None) -> None:
-        self.envs = make_envs(env_id, num_envs)
+        self.env_id, self.envs = env_id, make_envs(env_id, num_envs)
         self.total_steps, self.seed, self.stats_file = total_steps, seed, stats_file
         self.achievements = Achievements(stats_file) if game_for(env_id).has_achievements else None
         self.window = max(1, min(1_000_000, total_steps // 10))  # the paper's final window is 1M of 25M steps
-        self.steps = 0
+        self.steps, self.rewarded = 0, False
         self.under_way = False  # until the episodes are under way, `reset` must come before `step`
         self.running = np.zeros((num_envs, 2))  # return and length so far
         self.bins = np.zeros((self.CURVE_POINTS, 2))  # episodes and summed return, by the step at which they ended
@@ -977,7 +1178,10 @@ class Episodes:
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
         frames, rewards, terminated, truncated, info = self.envs.step(actions)
         self.steps += len(actions)
-        self.running[:, 0] += rewards
+        self.rewarded = self.rewarded or bool(rewards.any())
+        if not self.rewarded and self.steps >= min(self.PATIENCE, self.total_steps):
+            warn(f"{self.env_id} has paid no reward yet, so there is nothing to learn from: is it too hard to explore?")
+        self.running[:, 0] += _own_scores(rewards, info)
         self.running[:, 1] += 1
         for i in np.flatnonzero(terminated | truncated):
             total, length = self.running[i].tolist()
@@ -1001,27 +1205,37 @@ class Episodes:
     def summary(self) -> Info:
         """For result.json: `curve`, a list of [step, mean return], and for Crafter its scores."""
         ends = [(i + 1) * self.total_steps // self.CURVE_POINTS for i in range(self.CURVE_POINTS)]
-        curve = [[end, round(total / n, 4)] for end, (n, total) in zip(ends, self.bins.tolist(), strict=True) if n]
-        if not self.achievements:
-            return {"curve": curve}
-        steps = dict(zip(Achievements.SPANS, (self.total_steps, self.window), strict=True))
-        spans = {span: {"steps": steps[span], **found} for span, found in self.achievements.summary().items()}
-        return {"curve": curve, "crafter": spans}
+        means = {end: total / n for end, (n, total) in zip(ends, self.bins.tolist(), strict=True) if n}
+        summary: Info = {
+            "curve": [[end, round(x, 4) if abs(x) >= 0.1 else float(f"{x:.4g}")] for end, x in means.items()]
+        }
+        if not self.rewarded:
+            summary["never_rewarded"] = True
+        if self.achievements:
+            steps = dict(zip(Achievements.SPANS, (self.total_steps, self.window), strict=True))
+            summary["crafter"] = {span: {"steps": steps[span], **x} for span, x in self.achievements.summary().items()}
+        return summary
 
     def state_dict(self) -> Info:
-        """Plain values only. Hunter's boards are among them; other games cannot be saved in mid-episode."""
-        state = {"steps": self.steps, "running": self.running.tolist(), "bins": self.bins.tolist()}
-        state["totals"] = self.totals.tolist()
+        """Plain values only. Hunter's and Crafter's open episodes are among them; other games' cannot be saved."""
+        state: Info = {name: getattr(self, name).tolist() for name in ("running", "bins", "totals")}
+        state |= {"steps": self.steps, "rewarded": self.rewarded}
         if isinstance(self.envs, HunterVectorEnv):
             state |= self.envs.state_dict()
+        elif game_for(self.env_id).replayable and self.under_way:
+            state["progress"] = list(self.envs.get_attr("progress"))  # type: ignore[attr-defined]
         return state
 
     def load_state_dict(self, state: Info) -> None:
         self.steps = state["steps"]
         self.running[:], self.bins[:], self.totals[:] = state["running"], state["bins"], state["totals"]
+        self.rewarded = state.get("rewarded", bool(self.bins[:, 1].any() or self.running[:, 0].any()))
         if isinstance(self.envs, HunterVectorEnv):
             self.envs.load_state_dict(state)
             self.under_way = self.steps > 0
+        elif "progress" in state and self.steps:
+            self.envs.set_attr("progress", state["progress"])  # type: ignore[attr-defined]
+            self.under_way = True
 
     def close(self) -> None:
         self.envs.close()

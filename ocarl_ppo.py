@@ -17,6 +17,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import io
 import json
 import math
@@ -26,6 +27,7 @@ import re
 import shlex
 import signal
 import sys
+import threading
 import time
 import typing
 import zipfile
@@ -76,6 +78,7 @@ class Args:
     """Train OCARL. The defaults shown are the paper's (Table 3). The same command again resumes a stopped run."""
 
     detector: str | None = None  # a detector.pt from space_pretrain.py; by default, the one shipped for the game
+    trust_detector: bool = False  # use it although it was made for another game, such as one with the same sprites
     cat_coef: Weight = 0.01  # lambda_cat of Eq. 3
     ocap: bool = True  # --no-ocap leaves L_cat out (Fig. 7)
     ocmr: bool = True  # --no-ocmr sends every cell through one network (Fig. 7)
@@ -91,6 +94,7 @@ class Args:
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
     seed: Annotated[Int, Range(0)] = 1  # seeds the weights, the games and the actions
+    init_from: str | None = None  # start from the weights in this run's folder or checkpoint, to fine-tune them
     total_timesteps: Count = 5_000_000  # steps of training, rounded down to whole rollouts
     learning_rate: Positive = 5e-4  # Adam's step size
     anneal_lr: bool = False  # let the learning rate fall to 0 over the second half
@@ -108,6 +112,10 @@ class Args:
 
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
     run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
+    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+    track: bool = False  # log to Weights & Biases too (pip install wandb)
+    wandb_project_name: str = "ocarl"  # its project there
+    wandb_entity: str | None = None  # and its team
     save_every: Count = 20_000  # steps between checkpoints
     eval_every: Count = 100_000  # steps between evaluations during training, which play a fifth of --eval-episodes
     eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
@@ -121,11 +129,14 @@ class Args:
     FREE: ClassVar = (
         "device",
         "run_dir",
+        "track",
+        "wandb_",
         "save_every",
         "eval_",
         "pretrained",
         "greedy",
         "capture_video",
+        "trust_detector",
         "disable_module",
     )
 
@@ -664,6 +675,7 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
+CODE = hashlib.sha256(Path(__file__).read_text(encoding="utf-8").encode()).hexdigest()[:8]  # tells edits apart
 WEIGHTS = Path(hunter_env.__file__).resolve().with_name("ocarl_weights")
 
 # --------------------------------------------------------------------------------------------------- Shortcuts on a CPU
@@ -729,10 +741,34 @@ def prepare(args: Args) -> tuple[Agent, dict[str, Any] | None]:
     device, earlier = pick_device(args.device), earlier_run(args)
     torch.manual_seed(args.seed)
     agent = Agent(args, hunter_env.count_actions(args.env_id, *args.eval_env_ids))
+    if args.init_from and not (earlier or args.eval_only):
+        take_weights(args, agent, load_checkpoint(args.init_from))
     agent.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if getattr(args, "bfloat16", False) and device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
-        print("This CPU has no bfloat16 instructions, so --bfloat16 makes it many times slower.", file=sys.stderr)
+        hunter_env.warn("This CPU has no bfloat16 instructions, so --bfloat16 makes it many times slower.")
     return agent, earlier
+
+
+def take_weights(args: Args, agent: Agent, source: dict[str, Any]) -> None:
+    """For --init-from. The optimiser and the count of steps start afresh."""
+    weights, theirs = source["agent"], changes(stored_args(source), args)
+    network = ("encoder", "num_heads", "num_queries", "ocmr", "residual", "category_input")
+    misfits = [f"{flag(name)} {theirs[name]} (not {getattr(args, name)})" for name in network if name in theirs]
+    if len(weights["actor.bias"]) != agent.actor.out_features:
+        misfits.append(f"{len(weights['actor.bias'])} actions (not {agent.actor.out_features})")
+    if "_extra_state" in weights and weights["_extra_state"]["id"] != detector_id(agent):
+        misfits.append("another --detector")
+    if misfits:
+        preset = source["args"]["preset"]
+        raise SystemExit(f"--init-from {args.init_from} was trained with {', '.join(misfits)}, under --preset {preset}")
+    try:
+        agent.load_state_dict(weights)
+    except RuntimeError as error:
+        raise SystemExit(f"--init-from {args.init_from} has another network: {' '.join(str(error).split())}") from None
+
+
+def detector_id(agent: Agent) -> str | None:
+    return (getattr(agent, "detector_file", None) or {}).get("id")
 
 
 def result_without_training(args: Args, agent: Agent, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -748,7 +784,13 @@ def result_without_training(args: Args, agent: Agent, earlier: dict[str, Any] | 
 
 
 def first_inputs(run: "Run", agent: Agent, games: hunter_env.Episodes) -> tuple[Tensor, ...]:
-    """What the agent saw when the run stopped or, failing that, the start of new episodes."""
+    """What the agent saw when the run stopped, or else the start of new episodes. Also notes a new run's origin."""
+    if run.args.init_from and "started_from" not in run.kept:
+        source = load_checkpoint(run.args.init_from)
+        settings = changes(replace(stored_args(source), seed=Args.seed), Args())  # so that seeds can share a row
+        origin = {"env_id": source["args"]["env_id"], "steps": source["step"], "settings": fingerprint(settings)}
+        run.kept["started_from"] = origin
+        run.save()
     if games.under_way:
         return tuple(x.to(agent.actor.weight.device) for x in run.kept["inputs"])
     return perceive(agent, games.reset())
@@ -768,6 +810,7 @@ def record(run: "Run", agent: Agent, games: hunter_env.Episodes, rollout: Rollou
 def conclude(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict[str, Any]:
     scores = evaluate(run.args, agent, videos=run.folder / "videos")
     findings = {"eval": scores, "eval_curves": run.kept["eval_curves"], **games.summary()}
+    findings |= {"detector_id": detector_id(agent), "started_from": run.kept.get("started_from")}
     return write_result(run.folder, run.args, run.total, run.seconds, findings)
 
 
@@ -805,13 +848,19 @@ def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None =
     scores = {}
     for env_id in args.eval_env_ids:
         episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(env_id)) / (1 if final else 5))
-        gif = videos / f"{hunter_env.file_name(env_id)}.gif" if videos and args.capture_video else None
+        gif = videos / gif_name(args, env_id) if videos and args.capture_video else None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif, view=getattr(agent, "view", None))
     if final:
         print(hunter_env.beside_references(scores))
     return scores
+
+
+def gif_name(args: Args, env_id: str) -> str:
+    name = hunter_env.file_name(env_id)
+    is_shared = sum(hunter_env.file_name(other) == name for other in args.eval_env_ids) > 1
+    return f"{hunter_env.distinct_name(env_id) if is_shared else name}.gif"
 
 
 def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
@@ -822,7 +871,12 @@ def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
     scores = evaluate(args, agent, videos=folder / "videos")
     if args.capture_video:
         print(f"Wrote GIFs into {folder / 'videos'}")
-    return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], {"eval": scores})
+    findings = {
+        "eval": scores,
+        "detector_id": detector_id(agent),
+        "started_from": checkpoint["kept"].get("started_from"),
+    }
+    return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], findings)
 
 
 @torch.no_grad()
@@ -866,20 +920,22 @@ class Run(contextlib.ExitStack):
             raise SystemExit(f"another process is training in {self.folder}") from None
         except (NotImplementedError, OSError):
             pass  # some cluster file systems have no locks
-        if checkpoint:
-            for name, part in parts.items():
-                part.load_state_dict(checkpoint[name])
-            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
-            torch.set_rng_state(checkpoint["rng"])
-            for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
-                os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
-        else:
-            self.save()
-        self.writer = self.enter_context(SummaryWriter(self.folder))
-        for number in (signal.SIGINT, signal.SIGTERM):  # only noted here: `advance` acts, when the state is whole
-            self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "stop_signal", n)))
-        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
-        self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
+        try:
+            if checkpoint:
+                self.restore(checkpoint)
+            self.tracker = self.start_tracking() if args.track else None
+            if not checkpoint:
+                self.save()
+            self.writer = self.enter_context(SummaryWriter(self.folder))
+            if not self.step:
+                lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
+                self.writer.add_text("hyperparameters", "\n".join(lines), 0)
+            self.hear_signals()
+            print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
+            self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
+        except BaseException:
+            self.close()  # let go of the lock and the signals
+            raise
         self.began, self.printed = time.monotonic() - self.seconds, -math.inf
 
     def advance(self, step: int, scalars: dict[str, float]) -> None:
@@ -887,23 +943,71 @@ class Run(contextlib.ExitStack):
         if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
             raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
         due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
-        self.step, self.seconds, stop = step, time.monotonic() - self.began, self.stop_signal
-        for tag, value in (scalars | {"charts/SPS": step / self.seconds}).items():
+        self.step, self.seconds = step, time.monotonic() - self.began
+        scalars = scalars | {"charts/SPS": step / self.seconds}
+        for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, step)
-        if "charts/episodic_return" in scalars:
-            self.status = f"return {scalars['charts/episodic_return']:.2f}, "
-        left = tqdm.format_interval((self.total - step) * self.seconds / step)
-        self.bar.desc = f"step {step:,} of {self.total:,}: {self.status}{step / self.seconds:,.0f} steps/s, {left} left"
-        self.bar.update(step - self.bar.n)
-        if self.bar.disable and (step == self.total or self.seconds > self.printed + 15):  # not a terminal
-            print(self.bar.desc, flush=True)
-            self.printed = self.seconds
+        if self.tracker:
+            self.tracker.log(scalars | {"global_step": step}, step=step)
+        try:
+            self.show_progress(scalars)
+        except OSError:  # nobody reads it any more, as after `| head`: stop as SIGPIPE would, but save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            self.stop_signal = self.stop_signal or 13
+        stop = self.stop_signal
         if due or stop:
             self.writer.flush()
             self.save()
         if stop:
-            tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
+            with contextlib.suppress(OSError):
+                tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
             raise SystemExit(128 + stop)
+
+    def show_progress(self, scalars: dict[str, float]) -> None:
+        if (mean := scalars.get("charts/episodic_return")) is not None:
+            self.status = f"return {mean:{hunter_env.number_style([mean])}}, "
+        speed = self.step / self.seconds
+        left = tqdm.format_interval((self.total - self.step) / speed)
+        self.bar.desc = f"step {self.step:,} of {self.total:,}: {self.status}{speed:,.0f} steps/s, {left} left"
+        self.bar.update(self.step - self.bar.n)
+        if self.bar.disable and (self.step == self.total or self.seconds > self.printed + 15):  # not a terminal
+            print(self.bar.desc, flush=True)
+            self.printed = self.seconds
+
+    def hear_signals(self) -> None:
+        """A signal is only noted: `advance` acts on it, when the state is whole. A second Ctrl-C does not wait."""
+
+        def note(number: int, _frame: Any) -> None:
+            self.stop_signal = number
+            if number == signal.SIGINT:
+                signal.signal(number, signal.SIG_DFL)
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nSaving after this update. Ctrl-C again quits without that.\n")
+
+        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+            for number in hunter_env.STOP_SIGNALS:
+                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self.callback(signal.signal, number, signal.signal(number, note))
+
+    def start_tracking(self) -> Any:
+        """A resumed run goes on in the same Weights & Biases run."""
+        import wandb
+
+        try:
+            tracker = wandb.init(
+                project=self.args.wandb_project_name,
+                entity=self.args.wandb_entity,
+                name=self.folder.name,
+                config=asdict(self.args),
+                dir=self.folder,
+                id=self.kept.get("wandb_id"),
+                resume="allow",
+            )
+        except wandb.Error as error:
+            raise SystemExit(f"--track: Weights & Biases did not start: {' '.join(str(error).split())}") from None
+        self.kept["wandb_id"] = tracker.id
+        return self.enter_context(tracker)
 
     def logs(self) -> list[Path]:
         return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
@@ -913,6 +1017,14 @@ class Run(contextlib.ExitStack):
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
         state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
         store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint[name])
+        self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+        torch.set_rng_state(checkpoint["rng"])
+        for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
+            os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
 
 
 def checkpoint_path(args: Args) -> Path:
@@ -931,26 +1043,39 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
 
 def stored_args(contents: dict[str, Any]) -> Args:
     """The settings in a file. A flag that is newer than the file takes its default."""
-    return Args(**contents["args"])
+    known = vars(Args())
+    if gone := [f"{flag(name)} {value}" for name, value in contents["args"].items() if name not in known]:
+        hunter_env.warn(f"The run was made with {', '.join(gone)}, which {SCRIPT}.py no longer has: it is ignored.")
+    return Args(**{name: value for name, value in contents["args"].items() if name in known})
 
 
 def find_detector(args: Args) -> dict[str, Any]:
     """The contents of the detector's file. A run that has begun keeps the copy in its checkpoint."""
     game, checkpoint = hunter_env.game_of(args.env_id), checkpoint_path(args)
     path = Path(args.detector or WEIGHTS / f"{game.lower()}.pt")
+    games = set()  # those for which it may be used without --trust-detector
     if checkpoint.exists():
         found = load(checkpoint, "checkpoint")["agent"]["_extra_state"]
+        games.add(game)
         if args.detector and path.exists() and not args.eval_only and load(path, "detector")["id"] != found["id"]:
             raise SystemExit(f"--detector {path} has changed since {args.run_dir} began: choose another --run-dir")
+    elif not args.detector and (source := getattr(args, "init_from", None)):
+        found = load_checkpoint(source)["agent"]["_extra_state"]
     elif args.detector or path.exists():
         found = load(path, "detector")
     else:
         folder = f"runs/detector-{hunter_env.file_name(game)}"
         command = shlex.join(["python", "space_pretrain.py", "--env-id", args.env_id, "--run-dir", folder])
         raise SystemExit(f"no detector ships for {game}: run `{command}`, then add `--detector {folder}/detector.pt`")
-    for env_id in (args.env_id, *args.eval_env_ids):
-        if found["game"] not in (None, hunter_env.game_of(env_id)):
-            raise SystemExit(f"the detector {path} was made for {found['game']}, not {env_id}: see space_pretrain.py")
+
+    if found["game"] and not args.trust_detector:
+        made_for = hunter_env.game_of(found["args"]["env_id"])
+        for env_id in (args.env_id, *args.eval_env_ids):
+            if hunter_env.game_of(env_id) not in games | {made_for}:
+                raise SystemExit(
+                    f"the detector {args.detector or 'in use'} was made for {made_for}, not {env_id}: "
+                    "train another with space_pretrain.py or, if the sprites are the same, add --trust-detector"
+                )
     return found
 
 
@@ -959,22 +1084,38 @@ def earlier_run(args: Args) -> dict[str, Any] | None:
     for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
         if path.exists():
             earlier = load(path, path.stem)
-            if theirs := changes(stored_args(earlier), args):
+            theirs = changes(stored_args(earlier), args)
+            if theirs := {name: old for name, old in theirs.items() if not has_moved(args, name, old)}:
                 were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
                 raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
+            if earlier.get("code", CODE) != CODE:
+                hunter_env.warn(
+                    f"{SCRIPT}.py has changed since it trained {args.run_dir}. "
+                    "To train the new code from the start, name a new run with --exp-name (or another --run-dir)."
+                )
             return earlier
     return None
 
 
+def has_moved(args: Args, name: str, old: Any) -> bool:
+    """Whether a flag gives the new place of a file from which the run began."""
+    new = getattr(args, name)
+    if not (isinstance(old, str) and isinstance(new, str) and Path(new).exists()):
+        return False
+    if name in ("detector", "frames"):  # their contents are compared with the checkpoint's when they are read
+        return Path(args.run_dir, "checkpoint.pt").exists()
+    return name in ("pretrained", "init_from") and not Path(old).exists()
+
+
 def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
     packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
-    with contextlib.redirect_stderr(io.StringIO()):  # whatever there is to say was said at the start
-        device = pick_device(args.device)
+    device = pick_device(args.device)
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
     hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    store(folder / "result.json", "result", args, about | findings)
+    defaults = {name: x for name, x in asdict(Args()).items() if not name.startswith(Args.FREE)}  # for the report
+    store(folder / "result.json", "result", args, about | findings | {"defaults": defaults})
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
 
@@ -987,7 +1128,7 @@ def cpu_name() -> str:
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
     """Write a file whole or not at all."""
-    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "code": CODE, "args": asdict(args), **contents}
     buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
     if path.suffix == ".json":  # indented, but with each list on one line
         buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
@@ -1036,7 +1177,7 @@ def pick_device(name: str) -> torch.device:
     if torch.cuda.is_available():
         at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     elif torch.cuda.device_count() and name != "cpu":
-        print("There is a GPU, but this torch cannot use it: is its driver too old?", file=sys.stderr)
+        hunter_env.warn("There is a GPU, but this torch cannot use it: is its driver too old?")
     if torch.backends.mps.is_available():
         at_hand.append("mps")
     at_hand.append("cpu")
@@ -1064,9 +1205,25 @@ def changes(args: Args, base: Args) -> dict[str, Any]:
     return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
 
 
+def default_folder(args: Args, base: Args, *words: Any) -> str:
+    """Under runs/: the words, any --exp-name, and a hash of the other settings in which `args` differs from `base`."""
+    parts = [hunter_env.file_name(str(word)) for word in words]
+    if args.exp_name:
+        parts.append(hunter_env.distinct_name(args.exp_name))
+    if changed := changes(args, replace(base, env_id=args.env_id, seed=args.seed, exp_name=args.exp_name)):
+        parts.append(fingerprint(changed))
+    return "runs/" + "__".join(parts)
+
+
 def read_flags(argv: list[str] | None, defaults: Args) -> Args:
     """tyro, and then a check of each number against the `Range` beside its flag."""
+    line = " ".join(sys.argv[1:] if argv is None else argv)
+    for name, value in re.findall(r"(?i)(?<!\S)--(?:no[-_])?([\w-]+)[ =](true|false|yes|no|on|off|0|1)(?!\S)", line):
+        if isinstance(getattr(defaults, name.replace("-", "_"), None), bool):
+            raise SystemExit(f"{flag(name)} takes no value such as {value}: write {flag(name)} or {flag('no_' + name)}")
     args = tyro.cli(Args, args=argv, default=defaults)
+    if args.track and importlib.util.find_spec("wandb") is None:
+        raise SystemExit("--track needs Weights & Biases: pip install wandb")
     for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
         value = getattr(args, name)
         for allowed in getattr(annotation, "__metadata__", ()):
@@ -1083,17 +1240,15 @@ def read_flags(argv: list[str] | None, defaults: Args) -> Args:
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags override the preset or, with --eval-only, the checkpoint's settings."""
     preset = read_flags(argv, Args()).preset
-    args = read_flags(argv, base := Args(preset=preset, **PRESETS[preset]))
+    base = Args(preset=preset, **PRESETS[preset])
+    args = read_flags(argv, base)
     args.env_id = hunter_env.canonical_id(args.env_id)
     if args.pretrained:
         args.eval_only, args.run_dir = True, args.run_dir or "runs/pretrained"
-    if not args.run_dir:
-        changed = changes(args, replace(base, env_id=args.env_id, seed=args.seed))
-        name = f"{hunter_env.file_name(args.env_id)}__{SCRIPT}__{preset}__{args.seed}"
-        args.run_dir = f"runs/{name}" + (f"__{fingerprint(changed)}" if changed else "")
+    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, preset, args.seed)
     if args.eval_only:
         saved = stored_args(load(checkpoint_path(args), "checkpoint"))
-        saved = replace(saved, run_dir=args.run_dir, device="auto", eval_only=True, capture_video=False)
+        saved = replace(saved, run_dir=args.run_dir, device="auto", eval_only=True, capture_video=False, track=False)
         args = read_flags(argv, saved)
         args.env_id = hunter_env.canonical_id(args.env_id)
         if args.pretrained and (changed := changes(args, saved)):
@@ -1121,7 +1276,13 @@ def main(argv: list[str] | None = None) -> None:
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:
+        if hasattr(error, "__notes__"):  # raised by the game's own code, whose author needs the traceback
+            raise
         raise SystemExit(str(error)) from None
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
+            raise
+        raise SystemExit("Out of memory: ask for smaller batches, or for fewer frames or envs.") from None
     except KeyboardInterrupt:
         raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
 

@@ -1,26 +1,31 @@
 """Tables and figures from the result.json files of finished runs.
 
     python ocarl_report.py runs --out runs/report
+    python ocarl_report.py runs --against ent-coef
     python ocarl_report.py results/quick results/ablations results/paper results/crafter results/focus --out docs/report
 
 Runs are averaged only if they differ in nothing but the seed. Each game, preset and number of steps gets a section,
 with those of the paper's tables and figures for which it has runs.
 """
 
+import csv
 import functools
 import json
 import math
+import os
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import matplotlib
 import numpy as np
 import tyro
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -31,10 +36,13 @@ METHODS = {"focus_dreamer": "FOCUS", "ocarl_ppo": "OCARL", "rrl_ppo": "RRL", "sm
 METHODS |= {"crafter_random": "Random"}
 COLOURS = {"OCARL": "#d55e00", "RRL": "#0072b2", "SMORL": "#009e73", "PPO": "#8c510a", "Random": "#777777"}
 COLOURS |= {"OCARL without OCAP": "#cc79a7", "OCARL without OCMR": "#56b4e9"}
-SPARE_COLOURS = ("#6a3d9a", "#e69f00", "#17becf", "#e7298a", "#66a61e", "#000000")
+SPARE_COLOURS: tuple[str, ...] = ("#6a3d9a", "#e69f00", "#17becf", "#e7298a", "#66a61e", "#000000")
+SPARE_COLOURS += tuple(to_hex(colour) for colour in matplotlib.colormaps["tab20b"](range(20)))
 TEST_TASK = "Hunter-Z4C4-v0"
-FREE = ("env_id", "seed", "device", "run_dir", "save_every", "eval_", "capture_video", "disable_module")  # not settings
-NAMED = ("ocap", "ocmr", "drop_prob", "method", "masks")  # settings that a label always spells out
+FREE: tuple[str, ...] = ("env_id", "seed", "device", "run_dir", "save_every", "eval_", "capture_video")  # not settings
+FREE += ("disable_module", "track", "wandb_", "trust_detector", "init_from")
+NAMED = ("ocap", "ocmr", "drop_prob", "method", "masks", "exp_name", "greedy")  # settings that a label spells out
+IQM_SEEDS = 10  # with fewer seeds a task, the bootstrap's 95% interval is too narrow
 
 
 @dataclass
@@ -42,7 +50,8 @@ class Args:
     """Write Markdown tables and figures from every result.json under some folders."""
 
     folders: tyro.conf.Positional[tuple[Path, ...]] = (Path("runs"),)  # where to look for runs, at any depth
-    out: Path = Path("runs/report")  # the folder for report.md and its figures
+    out: Path = Path("runs/report")  # the folder for report.md, its figures, runs.csv and curves.csv
+    against: str | None = None  # also plot the final return against this numeric flag, such as ent-coef
 
 
 # --------------------------------------------------------------------------------------------------------- Reading runs
@@ -64,7 +73,11 @@ class Run:
         if 0 <= asked - self.steps < rollout:  # methods round the same budget down differently
             self.steps = asked
         self.settings = {name: x for name, x in self.args.items() if not name.startswith(FREE)}
-        self.settings |= {"masks": self.result.get("masks")}
+        self.settings |= {"masks": self.result.get("masks"), "detector_id": self.result.get("detector_id")}
+        if isinstance(self.settings.get("pretrained"), bool):  # in a PPO script it only says where the checkpoint is
+            del self.settings["pretrained"]
+        self.origin = self.result.get("started_from")  # of a fine-tuned run
+        self.settings["origin"] = self.origin and f"{self.origin['steps']} steps of {self.origin['settings']}"
         self.question = bool(self.args.get("eval_only"))  # not a training run, but an evaluation of one
         self.ablated = not (self.args.get("ocap", True) and self.args.get("ocmr", True))
         self.dropped = self.args.get("drop_prob", 0)
@@ -86,9 +99,19 @@ class Run:
     def name(self) -> str:
         name = {"dreamer": "Dreamer", "random": "FOCUS exploring at random"}.get(self.args.get("method"))
         name = name or METHODS.get(self.script, self.script)
+        if name.startswith("_"):  # which a legend would leave out
+            name = f"'{name}'"
         name += "".join(f" without {part.upper()}" for part in ("ocap", "ocmr") if not self.args.get(part, True))
         name += {"true grid": ", true masks", "detector": ", SPACE masks"}.get(self.settings["masks"], "")
-        return name + (f", p = {self.dropped:g}" if self.dropped else "")
+        if self.args.get("exp_name"):
+            name += f", {self.args['exp_name']}"
+        if self.origin:
+            name += f", fine-tuned from {short(self.origin['env_id'])}"
+        if self.args.get("greedy"):
+            name += ", greedy"
+        if self.dropped:
+            name += f", p = {self.dropped:g}"
+        return name
 
 
 def read_run(path: Path) -> Run | None:
@@ -120,38 +143,78 @@ def read_run(path: Path) -> Run | None:
     return run
 
 
+def run_folders(tops: Sequence[Path]) -> list[Path]:
+    """The folders in and below these that hold a run. Symbolic links are followed, and each folder counts once."""
+    found, visited = [], set()
+    for top in tops:
+        for place, folders, files in os.walk(top, followlinks=True):
+            if Path(place).resolve() in visited:
+                folders.clear()
+                continue
+            visited.add(Path(place).resolve())
+            folders.sort()
+            if {"result.json", "checkpoint.pt", "log.txt"} & set(files):
+                found.append(Path(place))
+    return sorted(found)
+
+
 def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
     """The runs under these folders, and a line for each that is unfinished or damaged."""
     runs: list[Run] = []
     notes = []
-    marks = (path for top in folders for x in ("result.json", "checkpoint.pt", "log.txt") for path in top.rglob(x))
-    for folder in sorted({mark.parent.resolve(): mark.parent for mark in marks}.values()):
+    for folder in run_folders(folders):
         if not (folder / "result.json").exists():
-            notes.append(f"`{folder}` is unfinished: it has no result.json.")
+            notes.append(f"{code(folder)} is unfinished: it has no result.json.")
             continue
         try:
             runs += filter(None, [read_run(folder / "result.json")])
         except ValueError as error:
-            notes.append(f"`{folder / 'result.json'}` cannot be used: {error}.")
+            notes.append(f"{code(folder / 'result.json')} cannot be used: {error}.")
     return runs, notes
 
 
+def fill_in_settings(runs: list[Run]) -> None:
+    """Complete the settings of older results from newer ones, so that the same method keeps one row."""
+    for ours in group(runs, lambda run: run.script).values():
+        defaults = {name: x for run in ours for name, x in (run.get("defaults") or {}).items()}
+        for run in ours:
+            run.settings |= {
+                name: x for name, x in defaults.items() if name not in run.args and not name.startswith(FREE)
+            }
+    for ours in group(runs, lambda run: (run.script, run.args.get("detector"))).values():
+        if len(known := {run.settings["detector_id"] for run in ours} - {None}) == 1:
+            for run in ours:
+                run.settings["detector_id"] = next(iter(known))
+
+
+def label_of(run: Run, runs: list[Run]) -> str:
+    """Its name, with every setting on which runs of its script disagree."""
+    others = [other.settings for other in runs if other.script == run.script]
+    namesakes = [other.settings for other in runs if other.name() == run.name()]
+    peers = {  # these matter only between runs that have nothing else to tell them apart
+        "detector": namesakes if run.get("masks") else others,
+        "detector_id": [x for x in namesakes if x.get("detector") == run.settings.get("detector")],
+        "origin": namesakes,
+    }
+    differing = [
+        f"{name}={value}"
+        for name, value in run.settings.items()
+        if name not in NAMED and any(x.get(name) != value for x in peers.get(name, others))
+    ]
+    return f"{run.name()} ({', '.join(differing)})" if differing else run.name()
+
+
 def label_runs(runs: list[Run], notes: list[str]) -> list[Run]:
-    """Label a section's runs, with every setting on which runs of one name disagree. Drop repeats of a seed."""
+    """Label a section's runs, and drop repeats of a seed."""
+    fill_in_settings(runs)
     kept: dict[tuple[Any, ...], Run] = {}
     for run in runs:
-        others = [other.settings for other in runs if other.script == run.script]
-        namesakes = [other.settings for other in runs if other.name() == run.name()]
-        differing = [  # a detector's path matters only between runs that both have masks from one
-            f"{name}={value}"
-            for name, value in run.settings.items()
-            if name not in NAMED
-            and any(x.get(name) != value for x in (namesakes if name == "detector" and run.get("masks") else others))
-        ]
-        run.label = run.name() + (f" ({', '.join(differing)})" if differing else "")
+        run.label = label_of(run, runs)
         asked = (run.args.get("disable_module"), *run.result["eval"]) if run.question else None
         if (first := kept.setdefault((run.label, run.task, run.seed, asked), run)) is not run:
-            notes.append(f"`{run.path}` repeats the settings and seed of `{first.path}`, and is not counted again.")
+            notes.append(
+                f"{code(run.path)} repeats the settings and seed of {code(first.path)}, and is not counted again."
+            )
     order = [*METHODS, *sorted({run.script for run in runs})]
     return sorted(kept.values(), key=lambda run: (order.index(run.script), run.label, run.seed))
 
@@ -200,10 +263,13 @@ def half_interval(values: np.ndarray) -> np.ndarray:
 def summary(values: Iterable[float | None], digits: int = 2, seeds: bool = True) -> str:
     """The mean ± its interval, then each seed's figure."""
     known = np.array([x for x in values if x is not None])
-    if len(known) < 2:
-        return f"{known[0]:.{digits}f}" if len(known) else "-"
-    singles = f" ({', '.join(f'{x:.{digits}f}' for x in known)})" if seeds else ""
-    return f"{known.mean():.{digits}f} ± {half_interval(known):.{digits}f}{singles}"
+    if not len(known):
+        return "-"
+    style = hunter_env.number_style(known.tolist(), digits)
+    if len(known) == 1:
+        return f"{known[0]:{style}}"
+    singles = f" ({', '.join(f'{x:{style}}' for x in known)})" if seeds else ""
+    return f"{known.mean():{style}} ± {half_interval(known):{style}}{singles}"
 
 
 def interquartile_mean(tasks: Sequence[Sequence[float]]) -> tuple[float, float, float]:
@@ -234,6 +300,20 @@ def training_mean(run: Run) -> float | None:
 # --------------------------------------------------------------------------------------------------- Tables and figures
 
 
+def plain(text: str) -> str:
+    """Text that Markdown shows as it is. An underscore inside a word needs no escape."""
+    return re.sub(r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split("\n")))
+
+
+def code(text: Any) -> str:
+    fence = "`" * (1 + str(text).count("`"))
+    return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text}`"
+
+
+class Markup(str):
+    """A cell that is Markdown already."""
+
+
 def short(task: str) -> str:
     return task.removeprefix("Hunter-").removesuffix("-v0").replace("-Z", "/Z") if hunter_env.is_hunter(task) else task
 
@@ -242,8 +322,11 @@ class Section:
     """The Markdown and figures of the runs that share a game, a preset and a number of steps."""
 
     def __init__(self, game: str, preset: str, steps: int, runs: list[Run]) -> None:
-        self.stem, self.runs = hunter_env.file_name(f"{game}-{preset}-{steps}").lower(), runs
-        self.lines = [f"## {game}, {preset} preset, {steps:,} steps", ""]
+        self.stem, self.runs = (
+            f"{hunter_env.distinct_name(game)}-{hunter_env.distinct_name(preset)}-{steps}".lower(),
+            runs,
+        )
+        self.lines = [f"## {plain(game)}, {plain(preset)} preset, {steps:,} steps", ""]
         self.figures: dict[str, Figure] = {}
         spare = [label for label in group(run for run in runs if not run.dropped) if label not in COLOURS]
         self.colours = COLOURS | {label: SPARE_COLOURS[i % len(SPARE_COLOURS)] for i, label in enumerate(spare)}
@@ -252,7 +335,8 @@ class Section:
         self.lines += [line for paragraph in paragraphs for line in (paragraph, "")]
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (header, *rows)]
+        cells = [[cell if isinstance(cell, Markup) else plain(cell) for cell in row] for row in (header, *rows)]
+        lines = ["| " + " | ".join(row) + " |" for row in cells]
         self.lines += [lines[0], "|" + "---|" * len(header), *lines[1:], ""]
 
     def task_table(self, runs: list[Run], value: Callable[[Run], float | None], tested_on: str | None = "") -> None:
@@ -264,7 +348,7 @@ class Section:
         ]
         if tested_on is not None:
             for name in references(runs[0].task):
-                rows.append([f"*{name}*", *(f"{references(tested_on or task)[name]:.2f}" for task in tasks)])
+                rows.append([Markup(f"*{name}*"), *(f"{references(tested_on or task)[name]:.2f}" for task in tasks)])
         self.table(["Trained on", *map(short, tasks)], rows)
 
     def panels(self, name: str, caption: str, count: int, size: tuple[float, float] = (3.3, 3.1)) -> list[Axes]:
@@ -306,6 +390,14 @@ def draw_references(axes: Axes, task: str) -> None:
         axes.axhline(value, color="0.35", linestyle=style, linewidth=0.9, label=name)
 
 
+def draw_points(axes: Axes, scores: dict[float, list[Any]], colour: str, label: str) -> None:
+    """A dot for each seed's score at each x, and a line through their means with their intervals."""
+    halves = [float(half_interval(np.array(seeds))) if len(seeds) > 1 else 0 for seeds in scores.values()]
+    axes.errorbar(list(scores), [np.mean(x) for x in scores.values()], halves, color=colour, capsize=3, label=label)
+    for x, seeds in scores.items():
+        axes.plot([x] * len(seeds), seeds, ".", color=colour)
+
+
 def save_figure(figure: Figure, path: Path) -> None:
     entries: dict[str, Any] = {}
     for axes in figure.axes:
@@ -331,6 +423,14 @@ def describe(section: Section) -> None:
     }
     count = sum(not run.question for run in section.runs)
     section.text(f"Runs: {count}. Seeds: {', '.join(map(str, seeds))}. Hardware: {'; '.join(sorted(machines))}.")
+    for label, runs in group(run for run in section.runs if not run.question).items():
+        if len(versions := {run.get("code") for run in runs} - {None}) > 1:
+            section.text(plain(f"{label} mixes {len(versions)} versions of its script. --exp-name keeps them apart."))
+    for label, runs in group(section.runs).items():
+        if count := sum(bool(run.get("never_rewarded")) for run in runs):
+            section.text(plain(f"{count} run(s) of {label} never saw a reward in training."))
+        if count := sum(score.get("cut_episodes", 0) for run in runs for score in run.result["eval"].values()):
+            section.text(plain(f"{count} evaluation episode(s) of {label} were cut short: later rewards are missing."))
 
 
 def comparison(section: Section, runs: list[Run]) -> None:
@@ -352,18 +452,21 @@ def over_all_tasks(section: Section, runs: list[Run]) -> None:
         if 1 < len(tasks) == len(by_task(ours)):
             scores = [[normalised(run.score() or 0, task) for run in seeds] for task, seeds in by_task(ours).items()]
             count = min(map(len, scores))  # a task with more seeds must not weigh more
-            mean, low, high = interquartile_mean([seeds[:count] for seeds in scores])
-            interval = f"{low:.2f} to {high:.2f}" if count > 1 else "-"
-            rows.append([label, f"{mean:.2f}", interval, str(count * len(scores))])
+            scores = [seeds[:count] for seeds in scores]
+            middle, low, high = interquartile_mean(scores)
+            interval = f"{low:.2f} to {high:.2f}" if count >= IQM_SEEDS else "-"
+            rows.append([label, f"{np.mean(scores):.2f}", f"{middle:.2f}", interval, str(count * len(scores))])
     if rows:
         section.text(
-            "The interquartile mean of final returns over these tasks, with random play at 0 and scripted at 1:"
+            "Final returns over these tasks, with random play at 0 and scripted at 1. The interquartile mean (IQM) "
+            f"leaves out the best and the worst quarter of the runs; its interval needs {IQM_SEEDS} seeds a task:"
         )
-        section.table(["Method", "IQM", "95% bootstrap interval", "Runs"], rows)
+        section.table(["Method", "Mean", "IQM", "Its 95% bootstrap interval", "Runs"], rows)
 
 
 def transfer(section: Section, runs: list[Run], name: str, title: str) -> None:
-    if runs := [run for run in runs if run.task != TEST_TASK and run.score(TEST_TASK) is not None]:
+    runs = [run for run in runs if TEST_TASK not in (run.task, run.get("started_from", "env_id"))]
+    if runs := [run for run in runs if run.score(TEST_TASK) is not None]:
         section.text(f"### {title}")
         section.curves(name, title, runs, tested_on=TEST_TASK)
         section.text(f"The final policy's return on {short(TEST_TASK)}, which it never saw:")
@@ -380,15 +483,11 @@ def dropped_objects(section: Section, runs: list[Run]) -> None:
     for axes, task in zip(section.panels("dropped", "Return as objects are dropped", len(tasks)), tasks, strict=True):
         for label, line in group(by_task(runs)[task], lambda run: re.sub(r", p = [\d.e-]+", "", run.label)).items():
             colour, points = section.colours.get(label, "black"), sorted(group(line, lambda run: run.dropped).items())
-            values = [np.array([run.score() for run in seeds]) for _, seeds in points]
+            scores = {p: [run.score() for run in seeds] for p, seeds in points}
             if line[0].script == "rrl_ppo":
-                axes.axhline(values[0].mean(), color=colour, label=label)
-                continue
-            halves = [float(half_interval(x)) if len(x) > 1 else 0 for x in values]
-            axes.errorbar(
-                [p for p, _ in points], [x.mean() for x in values], halves, color=colour, capsize=3, label=label
-            )
-            axes.plot([run.dropped for run in line], np.array([run.score() for run in line]), ".", color=colour)
+                axes.axhline(np.array(scores[0]).mean(), color=colour, label=label)
+            else:
+                draw_points(axes, scores, colour, label)
         draw_references(axes, task)
         axes.set(title=short(task), xlabel="chance p that a detected object is dropped", ylabel="final return")
     section.task_table(runs, Run.score)
@@ -408,9 +507,9 @@ def disabled_modules(section: Section, questions: list[Run]) -> None:
             seeds = [{run.seed: run.score(test) for run in x if run.score(test) is not None} for x in columns.values()]
             yardsticks = [f"{x:.2f}" for x in references(test).values()]
             rows.append([short(test), *(summary(x.values()) for x in seeds), *yardsticks])
-        section.text(f"{label}, trained on {short(task)}:")
+        section.text(plain(f"{label}, trained on {short(task)}:"))
         names = [f"{module} disabled" if module else "All modules" for module in columns]
-        section.table(["Tested on", *names, *(f"*{name}*" for name in references(task))], rows)
+        section.table(["Tested on", *names, *(Markup(f"*{name}*") for name in references(task))], rows)
 
 
 def crafter(section: Section, runs: list[Run]) -> None:
@@ -463,8 +562,8 @@ def focus(section: Section, task: str, runs: list[Run]) -> None:
     def per_100_steps(key: str) -> Callable[[Run], float | None]:
         return lambda run: (x := run.get("pretraining", "interactions")) and 100 * x[key] / x["steps"]
 
-    section.text(f"### World models on {short(task)}")
-    section.curves(f"focus-{hunter_env.file_name(task)}", "The task policy's return", runs, tested_on=task)
+    section.text(f"### World models on {plain(short(task))}")
+    section.curves(f"focus-{hunter_env.distinct_name(task)}", "The task policy's return", runs, tested_on=task)
     before = at("pretraining", "eval", task, "return_mean")
     lines = ", ".join(f"{name} {x:.2f}" for name, x in references(task).items())
     columns = {
@@ -514,8 +613,79 @@ def fill(section: Section) -> None:
 # ----------------------------------------------------------------------------------------------------------- The report
 
 
-def write_report(folders: Sequence[Path], out: Path) -> Path:
-    """Write `out`/report.md and its figures, and return its path."""
+def against_flag(runs: list[Run], flag: str) -> list[Section]:
+    """For each game, the final return against a numeric flag. Runs form one line if they differ in that alone."""
+    name = flag.lstrip("-").replace("-", "_")
+    runs = [run for run in runs if not run.question]
+    numeric = {key for run in runs for key, x in run.settings.items() if type(x) in (int, float)}
+    if name not in numeric:
+        known = ", ".join(sorted(key.replace("_", "-") for key in numeric))
+        raise SystemExit(f"--against {flag} is no numeric setting of these runs: choose from {known}")
+
+    sections, flag = [], "--" + name.replace("_", "-")
+    having = [run for run in runs if type(run.settings.get(name)) in (int, float)]
+    for game, ours in group(having, lambda run: hunter_env.game_of(run.task)).items():
+        ours = [replace(run) for run in ours]  # copies, to be labelled anew
+        fill_in_settings(ours)
+        values = {run.path: run.settings.pop(name) for run in ours}
+        for run in ours:
+            run.dropped = 0 if name == "drop_prob" else run.dropped
+        for run in ours:
+            run.label = label_of(run, ours)
+        section = Section(game, "against", 0, ours)
+        section.lines = [f"## {plain(game)}: the final return against {code(flag)}", ""]
+        pairs = list(
+            dict.fromkeys((task, test) for task, x in by_task(ours).items() for run in x for test in run.result["eval"])
+        )
+        rows = []
+        for axes, (task, test) in zip(section.panels(name, "The final return", len(pairs)), pairs, strict=True):
+            title = short(task) if test == task else f"{short(task)} → {short(test)}"
+            for label, line in group(run for run in ours if run.task == task and run.score(test) is not None).items():
+                points = sorted(group(line, lambda run: values[run.path]).items())  # noqa: B023
+                scores = {x: [run.score(test) for run in seeds] for x, seeds in points}
+                draw_points(axes, scores, section.colours.get(label, "black"), label)
+                rows += [[label, title, f"{x:g}", summary(seeds)] for x, seeds in scores.items()]
+            draw_references(axes, test)
+            wide = 0 < 20 * min(values.values()) <= max(values.values())
+            axes.set(title=title, xlabel=flag, ylabel="final return", xscale="log" if wide else "linear")
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter("")
+        section.table(["Method", "Task", flag, "Final return"], rows)
+        sections.append(section)
+    return sections
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    """An apostrophe goes before any text that a spreadsheet would take for a formula, a number or a date."""
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
+        writer.writeheader()
+        for row in rows:
+            risky = {name for name, x in row.items() if isinstance(x, str) and re.match(r"[-=+@'\s]|\.?\d", x)}
+            writer.writerow({name: f"'{x}" if name in risky else x for name, x in row.items()})
+
+
+def write_tidy_tables(runs: list[Run], out: Path) -> None:
+    """runs.csv has a row for each run and task, and curves.csv one for each point of a curve."""
+    scores, points = [], []
+    for run in runs:
+        which = {"label": run.label, "script": run.script, "trained_on": run.task, "seed": run.seed}
+        which |= {"steps": run.result["steps"], "folder": str(run.path.parent)}
+        asked = {"eval_only": run.question, "disable_module": run.args.get("disable_module")}
+        for task, score in run.result["eval"].items():
+            found = {key: score.get(key) for key in ("return_mean", "return_se", "episodes", "clear_rate")}
+            row = which | {"tested_on": task} | found | asked
+            scores.append(row | {name: x for name, x in run.settings.items() if name not in row})
+        for task in (None, *run.result.get("eval_curves", {})):
+            curve = {"curve": "evaluation" if task else "training", "tested_on": task or run.task}
+            points += [which | curve | {"step": step, "return": x} for step, x in run.curve(task).items()]
+    write_csv(out / "runs.csv", scores)
+    write_csv(out / "curves.csv", points)
+
+
+@matplotlib.rc_context({"text.parse_math": False})  # a label's $ is a dollar
+def write_report(folders: Sequence[Path], out: Path, against: str | None = None) -> Path:
+    """Write `out`/report.md with its figures and CSV files, and return its path."""
     for folder in folders:
         if not folder.is_dir():
             raise SystemExit(f"{folder} is not a folder")
@@ -528,8 +698,12 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
         print(note.replace("`", ""))
     if not runs:
         raise SystemExit(f"there is no finished run of an agent under {', '.join(map(str, folders))}")
+    counted = [run for section in sections for run in section.runs]
+    if against:
+        sections += against_flag(counted, against)
 
-    lines = ["# Report", "", f"Written by `python ocarl_report.py {shlex.join(map(str, folders))}`.", ""]
+    command = ["python", "ocarl_report.py", *map(str, folders), *([f"--against={against}"] if against else [])]
+    lines = ["# Report", "", f"Written by {code(shlex.join(command))}.", ""]
     lines += ["A cell gives the mean over seeds ± its 95% interval (Student's t), then each seed; a lone figure is one"]
     lines += ["seed. In a figure, thin lines are seeds and bands are the same intervals, from three seeds on."]
     lines += ["Hunter's random, blind and scripted policies each play 4,000 episodes.", ""]
@@ -540,6 +714,7 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
         lines += section.lines
         for name, figure in section.figures.items():
             save_figure(figure, out / name)
+    write_tidy_tables(counted, out)
     (out / "report.md").write_text("\n".join(lines), encoding="utf-8")
     print(f"Wrote {out / 'report.md'}")
     return out / "report.md"
@@ -548,7 +723,7 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
 def main(argv: list[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv)
     try:
-        write_report(args.folders or Args.folders, args.out)
+        write_report(args.folders or Args.folders, args.out, args.against)
     except OSError as error:
         raise SystemExit(str(error)) from None
 

@@ -17,6 +17,7 @@ import contextlib
 import ctypes
 import hashlib
 import importlib.metadata
+import importlib.util
 import io
 import json
 import math
@@ -24,8 +25,10 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import signal
 import sys
+import threading
 import time
 import typing
 import zipfile
@@ -94,10 +97,14 @@ class Args:
 
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
     run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
+    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+    track: bool = False  # log to Weights & Biases too (pip install wandb)
+    wandb_project_name: str = "ocarl"  # its project there
+    wandb_entity: str | None = None  # and its team
     save_every: Count = 500  # gradient steps between checkpoints
 
-    # Flags that leave training as it is, and so may differ when a run is resumed.
-    FREE: ClassVar = ("device", "run_dir", "save_every")
+    # Flags that start like this leave training as it is, and so may differ when a run is resumed.
+    FREE: ClassVar = ("device", "run_dir", "track", "wandb_", "save_every")
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -509,7 +516,7 @@ def elbo_step(
 
 def train(args: Args) -> dict[str, Any]:
     """Train or resume the run that `parse_args` described, and write its detector. Returns its result."""
-    device, earlier = pick_device(args.device), earlier_run(args)
+    device, earlier = pick_device(args.device), earlier_training(args)
     frames, frames_id = given_frames(args, earlier)
     if earlier and earlier["kind"] == "result":
         print(f"{args.run_dir} is finished.")
@@ -548,6 +555,7 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
+CODE = hashlib.sha256(Path(__file__).read_text(encoding="utf-8").encode()).hexdigest()[:8]  # tells edits apart
 
 
 # --------------------------------------------------------------------------------------------------- Shortcuts on a CPU
@@ -569,15 +577,40 @@ def cpu_convolutions(layers: nn.Sequential, x: Tensor) -> Tensor:
 # -------------------------------------------------------------------------------------------------- Around the training
 
 
+def earlier_training(args: Args) -> dict[str, Any] | None:
+    """As `earlier_run`, but the clustering's flags may differ: then the checkpoint is taken up and clustered again."""
+    result, checkpoint = Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")
+    if not checkpoint.exists():
+        return earlier_run(args)
+    then = stored_args(load(result, "result") if result.exists() else load(checkpoint, "checkpoint"))
+    as_then = replace(args, num_categories=then.num_categories, pca_components=then.pca_components)
+    earlier = earlier_run(as_then)
+    return earlier if as_then == args else load(checkpoint, "checkpoint")
+
+
+def keep_earlier_detector(folder: Path) -> None:
+    """Before clustering again replaces them, copy a finished run's files into a folder named after its detector."""
+    if (folder / "result.json").exists():
+        kept = folder / f"earlier-{load(folder / 'result.json', 'result')['detector_id']}"
+        kept.mkdir(exist_ok=True)
+        for name in ("detector.pt", "boxes.png", "categories.png"):
+            if (folder / name).exists():
+                shutil.copy(folder / name, kept)
+        (folder / "result.json").replace(kept / "result.json")
+        print(f"The earlier detector is kept in {kept}.")
+
+
 def given_frames(args: Args, earlier: dict[str, Any] | None) -> tuple[np.ndarray, str | None]:
     """The frames of --frames and their hash, which a run that has begun must find unchanged."""
     if not args.frames:
         return np.empty(0), None
-    frames = read_frames(Path(args.frames), args.num_frames)
-    frames_id = hashlib.sha256(frames.data).hexdigest()[:8]
-    if earlier and earlier.get("kept", earlier).get("frames_id") not in (None, frames_id):
-        raise SystemExit(f"--frames {args.frames} has changed since {args.run_dir} began: choose another --run-dir")
-    return frames, frames_id
+    expected = earlier and earlier.get("kept", earlier).get("frames_id")
+    for by_stride in (False, True):
+        frames = read_frames(Path(args.frames), args.num_frames, by_stride)
+        frames_id = hashlib.sha256(frames.data).hexdigest()[:8]
+        if expected in (None, frames_id):
+            return frames, frames_id
+    raise SystemExit(f"--frames {args.frames} has changed since {args.run_dir} began: choose another --run-dir")
 
 
 def check_objects(objects: np.ndarray, num_frames: int, args: Args) -> None:
@@ -617,6 +650,7 @@ def publish(
         print(json.dumps(discovery, indent=1))
         counts = {kind: float((grids == k).sum() / len(grids)) for k, kind in enumerate(kinds) if len(grids)}
         findings["discovery"] = discovery | {"objects_per_frame": counts}  # Table 5
+    keep_earlier_detector(run.folder)
     draw_boxes(detector, frames).save(run.folder / "boxes.png")
     draw_categories(detector, frames, names).save(run.folder / "categories.png")
     findings |= {"clusters": clusters | {"names": names}, "detector_id": write_detector(detector, names, args)}
@@ -626,7 +660,7 @@ def publish(
 def write_detector(detector: Detector, names: list[str], args: Args) -> str:
     """Write detector.pt, and return the hash of its weights."""
     path, weights = Path(args.run_dir, "detector.pt"), dict(detector.state_dict())
-    settings = {name: x for name, x in asdict(args).items() if x is not None and not name.startswith(Args.FREE)}
+    settings = {name: x for name, x in asdict(args).items() if x not in (None, "") and not name.startswith(Args.FREE)}
     contents: dict[str, Any] = {
         "id": fingerprint({name: tensor.tolist() for name, tensor in weights.items()}),
         "command": f"python {SCRIPT}.py " + " ".join(shlex.join([flag(name), str(x)]) for name, x in settings.items()),
@@ -678,7 +712,30 @@ def flatten_alpha(pixels: np.ndarray, source: str) -> np.ndarray:
     return hunter_env.to_frame(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
 
 
-def read_array(path: Path, limit: int) -> np.ndarray:
+def spread(count: int, limit: int, by_stride: bool) -> np.ndarray:
+    """The indices of `limit` of `count` things, evenly spread, or of all if there are no more."""
+    if by_stride or count <= limit:
+        return np.arange(0, count, math.ceil(count / limit))
+    return np.arange(limit) * count // limit
+
+
+def files_below(folder: Path, follow_links: bool) -> list[Path]:
+    """Without hidden files, and without the pictures that this project's runs and reports drew."""
+    files, visited = [], set()
+    for place, folders, names in os.walk(folder, followlinks=follow_links):
+        if Path(place).resolve() in visited:  # a link that leads back
+            folders.clear()
+            continue
+        visited.add(Path(place).resolve())
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        ours = {"boxes.png", "categories.png", "model.png"} if {"checkpoint.pt", "result.json"} & {*names} else set()
+        if {"report.md", "runs.csv"} <= {*names}:
+            ours = {name for name in names if name.endswith(".png")}
+        files += [Path(place, name) for name in names if name[0] != "." and name not in ours]
+    return sorted(files)
+
+
+def read_array(path: Path, limit: int, by_stride: bool = False) -> np.ndarray:
     try:
         array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except ValueError as error:
@@ -692,20 +749,24 @@ def read_array(path: Path, limit: int) -> np.ndarray:
         raise SystemExit(f"{path} has shape {shape}, which is not clearly many frames: save them as (N, H, W, 3)")
     if array.dtype.kind not in "uif" or not array.size:
         raise SystemExit(f"{path} holds {array.size} values of type {array.dtype}: save frames as uint8, 0 to 255")
-    array = array[:: math.ceil(len(array) / limit)]
-    low, high = array.min(), array.max()
+    chosen = [array[i] for i in spread(len(array), limit, by_stride)]  # views, which are read one at a time
+    low, high = np.min([x.min() for x in chosen]), np.max([x.max() for x in chosen])
     scale = 255 if array.dtype.kind == "f" and high <= 1 else 1
-    if not 0 <= low <= high <= 255 or (scale == 1 and array.dtype.kind == "f" and any((x % 1).any() for x in array)):
+    if not 0 <= low <= high <= 255 or (scale == 1 and array.dtype.kind == "f" and any((x % 1).any() for x in chosen)):
         raise SystemExit(
             f"the scale of {path} is unclear (values from {low} to {high}): save uint8, or floats in [0, 1]"
         )
-    return np.stack([flatten_alpha(np.rint(x * float(scale)).astype(np.uint8), f"a frame of {path}") for x in array])
+    progress = tqdm(chosen, "Frames", disable=None, leave=False)
+    return np.stack([flatten_alpha(np.rint(x * float(scale)).astype(np.uint8), f"a frame of {path}") for x in progress])
 
 
-def read_frames(path: Path, limit: int) -> np.ndarray:
-    """At most `limit` frames, evenly spread, from an .npy file or from the pictures in and below a folder."""
+def read_frames(path: Path, limit: int, by_stride: bool = False) -> np.ndarray:
+    """At most `limit` frames, evenly spread, from an .npy file or from the pictures in and below a folder.
+
+    `by_stride` takes every nth and follows no links. Runs begun at commit 5060b85 need that to resume.
+    """
     if path.is_dir():
-        files = [x for x in sorted(path.rglob("*")) if not any(part[0] == "." for part in x.relative_to(path).parts)]
+        files = files_below(path, follow_links=not by_stride)
         pictures = [x for x in files if x.suffix.lower() in (".png", ".jpg", ".jpeg", ".bmp", ".webp") and x.is_file()]
         if arrays := [x for x in files if x.suffix.lower() == ".npy"]:
             raise SystemExit(f"{path} holds {arrays[0].name}: give --frames that file, or a folder of pictures alone")
@@ -713,9 +774,10 @@ def read_frames(path: Path, limit: int) -> np.ndarray:
             raise SystemExit(f"{path} holds no PNG or JPEG pictures")
         strays = sum(x.is_file() for x in files) - len(pictures)
         print(f"Found {len(pictures):,} pictures; ignoring {strays} other files.")
-        frames = np.stack([read_picture(x) for x in pictures[:: math.ceil(len(pictures) / limit)]])
+        chosen = [pictures[i] for i in spread(len(pictures), limit, by_stride)]
+        frames = np.stack([read_picture(x) for x in tqdm(chosen, "Pictures", disable=None, leave=False)])
     elif path.suffix.lower() == ".npy" and path.exists():
-        frames = read_array(path, limit)
+        frames = read_array(path, limit, by_stride)
     else:
         problem = "is neither a folder of pictures nor an .npy file" if path.exists() else "does not exist"
         raise SystemExit(f"--frames {path} {problem}")
@@ -807,20 +869,22 @@ class Run(contextlib.ExitStack):
             raise SystemExit(f"another process is training in {self.folder}") from None
         except (NotImplementedError, OSError):
             pass  # some cluster file systems have no locks
-        if checkpoint:
-            for name, part in parts.items():
-                part.load_state_dict(checkpoint[name])
-            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
-            torch.set_rng_state(checkpoint["rng"])
-            for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
-                os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
-        else:
-            self.save()
-        self.writer = self.enter_context(SummaryWriter(self.folder))
-        for number in (signal.SIGINT, signal.SIGTERM):  # only noted here: `advance` acts, when the state is whole
-            self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "stop_signal", n)))
-        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
-        self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
+        try:
+            if checkpoint:
+                self.restore(checkpoint)
+            self.tracker = self.start_tracking() if args.track else None
+            if not checkpoint:
+                self.save()
+            self.writer = self.enter_context(SummaryWriter(self.folder))
+            if not self.step:
+                lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
+                self.writer.add_text("hyperparameters", "\n".join(lines), 0)
+            self.hear_signals()
+            print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
+            self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
+        except BaseException:
+            self.close()  # let go of the lock and the signals
+            raise
         self.began, self.printed = time.monotonic() - self.seconds, -math.inf
 
     def advance(self, step: int, scalars: dict[str, float]) -> None:
@@ -828,23 +892,71 @@ class Run(contextlib.ExitStack):
         if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
             raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
         due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
-        self.step, self.seconds, stop = step, time.monotonic() - self.began, self.stop_signal
-        for tag, value in (scalars | {"charts/SPS": step / self.seconds}).items():
+        self.step, self.seconds = step, time.monotonic() - self.began
+        scalars = scalars | {"charts/SPS": step / self.seconds}
+        for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, step)
-        if "charts/episodic_return" in scalars:
-            self.status = f"return {scalars['charts/episodic_return']:.2f}, "
-        left = tqdm.format_interval((self.total - step) * self.seconds / step)
-        self.bar.desc = f"step {step:,} of {self.total:,}: {self.status}{step / self.seconds:,.0f} steps/s, {left} left"
-        self.bar.update(step - self.bar.n)
-        if self.bar.disable and (step == self.total or self.seconds > self.printed + 15):  # not a terminal
-            print(self.bar.desc, flush=True)
-            self.printed = self.seconds
+        if self.tracker:
+            self.tracker.log(scalars | {"global_step": step}, step=step)
+        try:
+            self.show_progress(scalars)
+        except OSError:  # nobody reads it any more, as after `| head`: stop as SIGPIPE would, but save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            self.stop_signal = self.stop_signal or 13
+        stop = self.stop_signal
         if due or stop:
             self.writer.flush()
             self.save()
         if stop:
-            tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
+            with contextlib.suppress(OSError):
+                tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
             raise SystemExit(128 + stop)
+
+    def show_progress(self, scalars: dict[str, float]) -> None:
+        if (mean := scalars.get("charts/episodic_return")) is not None:
+            self.status = f"return {mean:{hunter_env.number_style([mean])}}, "
+        speed = self.step / self.seconds
+        left = tqdm.format_interval((self.total - self.step) / speed)
+        self.bar.desc = f"step {self.step:,} of {self.total:,}: {self.status}{speed:,.0f} steps/s, {left} left"
+        self.bar.update(self.step - self.bar.n)
+        if self.bar.disable and (self.step == self.total or self.seconds > self.printed + 15):  # not a terminal
+            print(self.bar.desc, flush=True)
+            self.printed = self.seconds
+
+    def hear_signals(self) -> None:
+        """A signal is only noted: `advance` acts on it, when the state is whole. A second Ctrl-C does not wait."""
+
+        def note(number: int, _frame: Any) -> None:
+            self.stop_signal = number
+            if number == signal.SIGINT:
+                signal.signal(number, signal.SIG_DFL)
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nSaving after this update. Ctrl-C again quits without that.\n")
+
+        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+            for number in hunter_env.STOP_SIGNALS:
+                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self.callback(signal.signal, number, signal.signal(number, note))
+
+    def start_tracking(self) -> Any:
+        """A resumed run goes on in the same Weights & Biases run."""
+        import wandb
+
+        try:
+            tracker = wandb.init(
+                project=self.args.wandb_project_name,
+                entity=self.args.wandb_entity,
+                name=self.folder.name,
+                config=asdict(self.args),
+                dir=self.folder,
+                id=self.kept.get("wandb_id"),
+                resume="allow",
+            )
+        except wandb.Error as error:
+            raise SystemExit(f"--track: Weights & Biases did not start: {' '.join(str(error).split())}") from None
+        self.kept["wandb_id"] = tracker.id
+        return self.enter_context(tracker)
 
     def logs(self) -> list[Path]:
         return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
@@ -855,10 +967,21 @@ class Run(contextlib.ExitStack):
         state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
         store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
 
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint[name])
+        self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+        torch.set_rng_state(checkpoint["rng"])
+        for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
+            os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
+
 
 def stored_args(contents: dict[str, Any]) -> Args:
     """The settings in a file. A flag that is newer than the file takes its default."""
-    return Args(**contents["args"])
+    known = vars(Args())
+    if gone := [f"{flag(name)} {value}" for name, value in contents["args"].items() if name not in known]:
+        hunter_env.warn(f"The run was made with {', '.join(gone)}, which {SCRIPT}.py no longer has: it is ignored.")
+    return Args(**{name: value for name, value in contents["args"].items() if name in known})
 
 
 def earlier_run(args: Args) -> dict[str, Any] | None:
@@ -866,22 +989,38 @@ def earlier_run(args: Args) -> dict[str, Any] | None:
     for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
         if path.exists():
             earlier = load(path, path.stem)
-            if theirs := changes(stored_args(earlier), args):
+            theirs = changes(stored_args(earlier), args)
+            if theirs := {name: old for name, old in theirs.items() if not has_moved(args, name, old)}:
                 were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
                 raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
+            if earlier.get("code", CODE) != CODE:
+                hunter_env.warn(
+                    f"{SCRIPT}.py has changed since it trained {args.run_dir}. "
+                    "To train the new code from the start, name a new run with --exp-name (or another --run-dir)."
+                )
             return earlier
     return None
 
 
+def has_moved(args: Args, name: str, old: Any) -> bool:
+    """Whether a flag gives the new place of a file from which the run began."""
+    new = getattr(args, name)
+    if not (isinstance(old, str) and isinstance(new, str) and Path(new).exists()):
+        return False
+    if name in ("detector", "frames"):  # their contents are compared with the checkpoint's when they are read
+        return Path(args.run_dir, "checkpoint.pt").exists()
+    return name in ("pretrained", "init_from") and not Path(old).exists()
+
+
 def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
     packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
-    with contextlib.redirect_stderr(io.StringIO()):  # whatever there is to say was said at the start
-        device = pick_device(args.device)
+    device = pick_device(args.device)
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
     hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    store(folder / "result.json", "result", args, about | findings)
+    defaults = {name: x for name, x in asdict(Args()).items() if not name.startswith(Args.FREE)}  # for the report
+    store(folder / "result.json", "result", args, about | findings | {"defaults": defaults})
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
 
@@ -894,7 +1033,7 @@ def cpu_name() -> str:
 
 def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
     """Write a file whole or not at all."""
-    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "code": CODE, "args": asdict(args), **contents}
     buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
     if path.suffix == ".json":  # indented, but with each list on one line
         buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
@@ -943,7 +1082,7 @@ def pick_device(name: str) -> torch.device:
     if torch.cuda.is_available():
         at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     elif torch.cuda.device_count() and name != "cpu":
-        print("There is a GPU, but this torch cannot use it: is its driver too old?", file=sys.stderr)
+        hunter_env.warn("There is a GPU, but this torch cannot use it: is its driver too old?")
     if torch.backends.mps.is_available():
         at_hand.append("mps")
     at_hand.append("cpu")
@@ -971,9 +1110,25 @@ def changes(args: Args, base: Args) -> dict[str, Any]:
     return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
 
 
+def default_folder(args: Args, base: Args, *words: Any) -> str:
+    """Under runs/: the words, any --exp-name, and a hash of the other settings in which `args` differs from `base`."""
+    parts = [hunter_env.file_name(str(word)) for word in words]
+    if args.exp_name:
+        parts.append(hunter_env.distinct_name(args.exp_name))
+    if changed := changes(args, replace(base, env_id=args.env_id, seed=args.seed, exp_name=args.exp_name)):
+        parts.append(fingerprint(changed))
+    return "runs/" + "__".join(parts)
+
+
 def read_flags(argv: list[str] | None, defaults: Args) -> Args:
     """tyro, and then a check of each number against the `Range` beside its flag."""
+    line = " ".join(sys.argv[1:] if argv is None else argv)
+    for name, value in re.findall(r"(?i)(?<!\S)--(?:no[-_])?([\w-]+)[ =](true|false|yes|no|on|off|0|1)(?!\S)", line):
+        if isinstance(getattr(defaults, name.replace("-", "_"), None), bool):
+            raise SystemExit(f"{flag(name)} takes no value such as {value}: write {flag(name)} or {flag('no_' + name)}")
     args = tyro.cli(Args, args=argv, default=defaults)
+    if args.track and importlib.util.find_spec("wandb") is None:
+        raise SystemExit("--track needs Weights & Biases: pip install wandb")
     for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
         value = getattr(args, name)
         for allowed in getattr(annotation, "__metadata__", ()):
@@ -993,10 +1148,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     env_id = hunter_env.canonical_id(given.env_id or ("" if given.frames else "Hunter-Z4C4-v0"))
     recipe = RECIPES.get(hunter_env.game_of(env_id), RECIPES["other"])
     args = replace(read_flags(argv, Args(**recipe)), env_id=env_id or None)
-    if not args.run_dir:
-        changed = changes(args, Args(env_id=args.env_id, seed=args.seed, **recipe))
-        name = f"{hunter_env.file_name(env_id or 'frames')}__{SCRIPT}__{args.seed}"
-        args.run_dir = f"runs/{name}" + (f"__{fingerprint(changed)}" if changed else "")
+    args.run_dir = args.run_dir or default_folder(args, Args(**recipe), env_id or "frames", SCRIPT, args.seed)
     return args
 
 
@@ -1007,7 +1159,13 @@ def main(argv: list[str] | None = None) -> None:
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:
+        if hasattr(error, "__notes__"):  # raised by the game's own code, whose author needs the traceback
+            raise
         raise SystemExit(str(error)) from None
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
+            raise
+        raise SystemExit("Out of memory: ask for smaller batches, or for fewer frames or envs.") from None
     except KeyboardInterrupt:
         raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
 

@@ -45,8 +45,6 @@ def assert_same_run(a, b):
     assert ours == theirs
 
 
-
-
 def snapshot(folder="run"):
     return {path: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 

@@ -37,7 +37,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=1
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=1 RealMemory=4096
 PartitionName=normal Nodes=localhost Default=YES PriorityTier=1
 PartitionName=urgent Nodes=localhost PriorityTier=2
 """
