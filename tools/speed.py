@@ -220,7 +220,7 @@ def main(
     """Print the median and range of each figure; `out` names a JSON file for all of them. Memory is measured once."""
     torch.set_num_threads(1)
     figures: dict[str, list[float]] = {}
-    for part in parts:
+    for part in sorted(parts, key=lambda part: part != "memory"):  # a new process inherits this one's peak memory
         rounds = [measure(part, against) for _ in range(1 if part == "memory" else repeats)]
         for name in rounds[0]:
             values = figures[name] = [round(figure[name], 3) for figure in rounds]
