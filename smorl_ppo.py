@@ -154,7 +154,7 @@ def takes_shortcuts(x: Tensor) -> bool:
 
 
 OBJECT_FEATURES = 32  # the length of an object's vector
-MLP_WIDTH = 64  # of the layer between the gathered objects and the heads
+SUMMARY = 64  # of the layer between the gathered objects and the heads
 
 # ------------------------------------------------------------------------------------------------------ Objects (Eq. 1)
 
@@ -291,9 +291,9 @@ class Agent(nn.Module):
 
         self.embed = two_layers(2 + WHAT, OBJECT_FEATURES, OBJECT_FEATURES)
         self.attention = QueryAttention(args.num_queries)
-        self.hidden = nn.Sequential(linear(args.num_queries * OBJECT_FEATURES, MLP_WIDTH), nn.ReLU())
-        self.actor = linear(MLP_WIDTH, num_actions, gain=0.01)
-        self.critic = linear(MLP_WIDTH, 1, gain=1)
+        self.hidden = nn.Sequential(linear(args.num_queries * OBJECT_FEATURES, SUMMARY), nn.ReLU())
+        self.actor = linear(SUMMARY, num_actions, gain=0.01)
+        self.critic = linear(SUMMARY, 1, gain=1)
 
     @torch.no_grad()
     def perceive(self, frames: Tensor) -> tuple[Tensor, ...]:

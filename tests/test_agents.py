@@ -170,3 +170,17 @@ def test_the_attention_that_videos_show_is_the_attention_that_is_used():
     attention, cells = ocarl_ppo.SelfAttention(32, 4), torch.randn(2, 64, 32)
     mixed = attention.weights(cells) @ attention.project(cells)[3]
     assert torch.allclose(attention.out(mixed.transpose(1, 2).flatten(2)), attention(cells)[1], atol=1e-4)
+
+
+def test_no_residual_leaves_z_hat_out_of_eq_6():
+    ocmr, cells = agent_of(ocarl_ppo, "--no-residual").ocmr, torch.randn(2, 64, 32)
+    z_hat, q_hat = ocmr.attention(cells)
+    expected = ocmr.experts[0](torch.cat([q_hat, z_hat], 2)).amax(1)
+    torch.testing.assert_close(ocmr(cells, torch.zeros(2, 64, dtype=torch.long)), expected)
+
+
+def test_expert_scale_scales_the_experts_and_nothing_else():
+    plain = agent_of(ocarl_ppo)
+    torch.manual_seed(0)
+    for name, scaled in agent_of(ocarl_ppo, "--expert-scale 0.125").named_parameters():
+        assert torch.equal(scaled, plain.get_parameter(name) * (0.125 if "experts" in name else 1)), name

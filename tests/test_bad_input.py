@@ -1,6 +1,7 @@
 """Bad values and files get one line that names the cause, before anything is written."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -27,6 +28,7 @@ COUNTS = "total-timesteps num-envs num-steps num-minibatches update-epochs save-
         *("--ent-coef -1", "--cat-coef nan", "--seed -1", "--seed 1e30", "--num-heads 3", "--preset fast"),
         *("--device gpu", "--device cuda:99", "--no-such-flag 1", "--num-minibatches 3", "--num-minibatches 1024"),
         *("--num-envs 1 --num-steps 129", "--num-steps 1e6", "--num-envs 1e5 --num-steps 1"),
+        *("--eval-episodes 2e9", "--expert-scale 0"),
     ],
 )
 def test_a_bad_value_is_refused_by_its_flags_name(flags, tmp_path):
@@ -132,3 +134,21 @@ def test_from_a_shell_a_refusal_is_one_line_and_help_is_not_an_error():
     bad = subprocess.run([*command, "--total-timesteps", "0"], capture_output=True, text=True, check=False)
     assert (bad.returncode, bad.stdout, bad.stderr.count("\n")) == (1, "", 1) and "at least 1" in bad.stderr
     assert "lambda_cat" in subprocess.check_output([*command, "--help"], text=True)
+
+
+@pytest.mark.parametrize("flags", ["--ocap False", "--ocap=false", "--no-ocap True", "--ocap 0"])
+def test_a_value_after_a_switch_gets_both_spellings(flags):
+    assert "write --ocap or --no-ocap" in refusal(ocarl_ppo, flags)
+
+
+def test_a_wrong_flag_is_named_in_a_windows_code_page():
+    command, environment = [sys.executable, ocarl_ppo.__file__, "--gama", "1"], {"PYTHONIOENCODING": "cp1252"}
+    bad = subprocess.run(command, capture_output=True, env=os.environ | environment, check=False)
+    assert bad.returncode == 2 and b"--gama" in bad.stderr and b"Traceback" not in bad.stderr
+
+
+@pytest.mark.parametrize("script", [ocarl_ppo, space_pretrain])
+@pytest.mark.parametrize("allocate", [lambda _: torch.empty(2**60, dtype=torch.uint8), lambda _: bytearray(2**60)])
+def test_running_out_of_memory_gets_one_line(script, allocate, monkeypatch):
+    monkeypatch.setattr(script, "train", allocate)
+    assert "Out of memory" in refusal(script, "")

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, result, saved_step, wait_until
+import cnn_ppo
+from helpers import ROOT, result, saved_step, tiny, wait_until
 
 # Stands in for every script: notes its start, then fails for RRL while a file says so, or else writes a result.
 STAND_IN = f"""#!/bin/sh
@@ -134,6 +135,8 @@ def test_table_2_reuses_the_comparisons_run():
         ("--methods dqn", "dqn"),
         ("--tasks Z0C0", "0 creatures"),
         ("--preset slow", "slow"),
+        ("--methods nowhere/my_ppo.py", "no script nowhere/my_ppo.py"),
+        ("--methods ' --gamma 0.5'", "flags without a method"),
         ("--sbatch --time=5", "needs --slurm"),
     ],
 )
@@ -175,3 +178,74 @@ def test_it_uses_nothing_that_bash_3_2_lacks():
     code = re.sub(r"(?m)(^| )#.*", "", (ROOT / "benchmark.sh").read_text())
     newer = r"(declare|local) -[Agn]|mapfile|readarray|wait -[nfp]|coproc|\|&|&>>|;;?&|\$\{\w+(,|\^|@[QEU])|\[-\d\]"
     assert re.findall(newer + r"|BASHPID|EPOCH|globstar|lastpipe|\[ -v |set -\w*u", code) == []
+
+
+def test_a_result_with_other_settings_is_not_taken_for_the_jobs():
+    tiny(cnn_ppo)
+    shutil.copytree("run", "my runs/quick/Hunter-Z1C1-v0__cnn_ppo__1")
+    outcome = benchmark("--methods cnn --tasks Z1C1 --seeds 1")
+    assert outcome.returncode == 2 and "--total-timesteps 64 (not 614400)" in outcome.stderr
+    assert not Path("started").exists()
+
+
+def test_a_suite_with_another_preset_leaves_the_suites_own_runs_to_do():
+    words = "paper --methods cnn --tasks Z1C1 --seeds 1"
+    assert benchmark(f"{words} --preset quick").returncode == 0
+    assert "1 to run and 0 finished" in benchmark(f"{words} --dry-run").stderr
+
+
+def test_a_method_can_be_a_script_and_can_carry_flags():
+    Path("my ideas").mkdir()
+    shutil.copy(cnn_ppo.__file__, "my ideas/my_ppo.py")
+    methods = "cnn,cnn --gamma 0.5,my ideas/my_ppo.py --gamma 0.5 --no-norm-adv"
+    assert benchmark(f"--methods '{methods}' --tasks Z1C1 --seeds 1 --jobs 1").returncode == 0
+    assert [line.split()[0] for line in started()] == ["cnn_ppo.py", "cnn_ppo.py", "my_ppo.py", "ocarl_report.py"]
+    endings = [re.sub(r".*_ppo__[_\d]+", "", x.read_text()).strip() for x in Path().glob("my runs/*/*/result.json")]
+    assert sorted(endings) == ["", "--gamma 0.5", "--gamma 0.5 --no-norm-adv"]
+    shutil.copy(cnn_ppo.__file__, "my ideas")
+    assert "would share their results" in benchmark("--methods 'my ideas/cnn_ppo.py'").stderr
+
+
+def test_every_task_has_a_folder_of_its_own_in_any_locale_whatever_its_module_prints(monkeypatch):
+    Path("loud.py").write_text("print('Welcome to my game')\nimport odd_games\n")
+    monkeypatch.setenv("PYTHONPATH", f".{os.pathsep}{ROOT / 'tests'}")
+    tasks = ",".join(f"loud:{name}-v1" for name in ("迷路", "競走", "Ns/Toy", "Ns_Toy"))
+    for locale in ("C", "C.UTF-8"):
+        monkeypatch.setenv("LC_ALL", locale)
+        assert benchmark(f"--methods cnn --tasks {tasks} --seeds 1").returncode == 0
+    assert len(list(Path("my runs/quick").iterdir())) == 4 == len(started()) - 2
+
+
+@pytest.fixture
+def submit(monkeypatch):
+    """Runs the benchmark against a stand-in for sbatch. Returns the options of each submission."""
+    Path("bin").mkdir()
+    Path("bin/sbatch").write_text('#!/bin/sh\nprintf "%s|" "$@" >> options\necho >> options\ncat >> scripts\necho 7\n')
+    Path("bin/sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}")
+
+    def options(words):
+        assert benchmark(f"--slurm {words}").returncode == 0
+        return [line.split("|") for line in Path("options").read_text().splitlines()]
+
+    return options
+
+
+@pytest.mark.parametrize("account", ["--sbatch -A proj", "--sbatch '-A proj'"])
+def test_slurm_is_asked_for_what_a_job_needs_and_the_report_for_no_gpu(submit, account):
+    words = "paper --methods ocarl --tasks Z1C1 --seeds 1 --sbatch --partition=gpu --sbatch --gres=gpu:1"
+    array, report = submit(f"{words} {account} --sbatch --time=9")
+    ours, theirs = (int(x.removeprefix("--time=")) for x in array if x.startswith("--time="))
+    assert 13 * 60 < ours < 24 * 60 and theirs == 9  # the later one counts
+    assert {"--mem=4G", "--cpus-per-task=1", "--gres=gpu:1", "--partition=gpu"} <= set(array)
+    assert "|-A|proj|" in "|".join(report) and "gpu" not in "".join(report)
+
+
+def test_an_array_stays_within_slurms_limit_and_still_runs_every_job(submit, monkeypatch):
+    shutil.copy(cnn_ppo.__file__, "my_ppo.py")
+    array, _ = submit("--methods my_ppo.py --tasks Z1C1,Z4C4 --seeds 1-501")
+    assert "--array=1-1000" in array
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")
+    subprocess.run(["bash", "-c", Path("scripts").read_text().splitlines()[1]], check=True)
+    ran = sorted(path.parent.name for path in Path().glob("my runs/quick/*/result.json"))
+    assert ran == ["Hunter-Z4C4-v0__my_ppo__1", "Hunter-Z4C4-v0__my_ppo__501"]

@@ -33,7 +33,7 @@ def definitions(script):
 @pytest.mark.parametrize(("a", "b"), list(itertools.combinations(SCRIPTS, 2)), ids=lambda script: script.SCRIPT)
 def test_same_name_same_text(a, b):
     own = {"Args", "train", "parse_args"} if b is space_pretrain else {"Args", "PRESETS", "Agent"}
-    own |= {"train", "parse_args", "evaluate"} if b is focus_dreamer else set()
+    own |= {"train", "parse_args", "evaluate", "checkpoint_path"} if b is focus_dreamer else set()
     ours, theirs = definitions(a), definitions(b)
     shared = sorted(ours.keys() & theirs.keys() - own)
     assert {"Run", "store", "main"} <= set(shared)
@@ -57,6 +57,7 @@ def test_no_script_carries_a_flag_or_a_definition_that_it_does_not_use(script):
     used = {
         node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
     }
+    used.add("load_agent")  # for users
     assert [name for name in definitions(script) if name.isidentifier() and name not in used] == []
     assert [name for name in vars(script.Args()) if not re.search(rf"args\.{name}\b", text)] == []
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -15,7 +16,20 @@ import pytest
 import cnn_ppo
 import hunter_env
 import space_pretrain
-from helpers import ROOT, TINY, curves, every_ppo_script, result, saved_step, start, tiny, wait_until
+from helpers import (
+    ROOT,
+    TINY,
+    checkpoint,
+    crash,
+    curves,
+    every_ppo_script,
+    result,
+    same,
+    saved_step,
+    start,
+    tiny,
+    wait_until,
+)
 from hunter_env import ACHIEVEMENTS, CRAFTER_KINDS, CrafterEnv, crafter_score
 
 # Table 4 of the paper, in Crafter's order of achievements.
@@ -162,3 +176,25 @@ def test_a_harmed_run_ends_leaves_no_worker_and_resumes(harm, words):
     wait_until(lambda: not group(process), 20)
     cnn_ppo.main(flags.split())
     assert result()["crafter"]["all"]["episodes"] == len(Path("run/stats.jsonl").read_text().splitlines())
+
+
+def test_a_run_that_is_resumed_twice_loses_no_episode_and_is_bit_identical(monkeypatch):
+    flags = "--env-id Crafter-v0 --total-timesteps 640 --save-every 32 --eval-episodes 1"
+    tiny(cnn_ppo, f"{flags} --run-dir whole")
+    for at in (160, 480):
+        crash(cnn_ppo, f"{TINY} {flags}", at, monkeypatch)
+    tiny(cnn_ppo, flags)
+    assert Path("run/stats.jsonl").read_text() == Path("whole/stats.jsonl").read_text() != ""
+    assert same(checkpoint()["agent"], checkpoint("whole")["agent"])
+
+
+def first_frames(seed):
+    with contextlib.closing(hunter_env.make_envs("Crafter-v0", 2)) as envs:
+        envs.reset(seed=seed)
+        return envs.step(np.array([1, 2]))[0]
+
+
+def test_a_pools_worker_plays_the_same_game():
+    expected = first_frames(3)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert np.array_equal(pool.apply(first_frames, (3,)), expected)

@@ -5,12 +5,13 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = sorted(
     {
         match
@@ -23,8 +24,9 @@ COMMANDS = sorted(
 
 
 @pytest.mark.parametrize(("name", "flags"), COMMANDS)
-def test_every_command_parses(name, flags):
+def test_every_command_parses(name, flags, monkeypatch):
     script, words = importlib.import_module(name), shlex.split(flags)
+    monkeypatch.syspath_prepend(ROOT / "tools")
     needs_a_file = {"--eval-only", "--pretrained"} & set(words)
     args = script.read_flags(words, script.Args()) if needs_a_file else script.parse_args(words)
     for env_id in filter(None, [args.env_id, *getattr(args, "eval_env_ids", ())]):
@@ -48,4 +50,5 @@ def test_links_flags_and_python_examples(page):
 )
 def test_every_benchmark_command_is_accepted(words, monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
+    Path("my_ppo.py").touch()
     subprocess.run(["bash", ROOT / "benchmark.sh", "--dry-run", *shlex.split(words)], check=True)

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import focus_dreamer as focus
 import hunter_env
-from helpers import SHIPPED, TINY_FOCUS, checkpoint, curves, refusal, result, same
+from helpers import SHIPPED, TINY_FOCUS, checkpoint, crash, curves, refusal, result, same
 
 Z4C4 = "Hunter-Z4C4-v0"
 every_model = pytest.mark.parametrize("model", focus.SIZES)
@@ -314,3 +314,13 @@ def test_other_games_and_models_train(flags):
 def test_bad_input_is_refused_before_anything_is_written(flags, cause):
     assert cause in refusal(focus, f"{TINY_FOCUS} {flags}")
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("given", ["run", "renamed"])
+def test_fine_tuning_resumes_after_its_source_is_renamed(given, monkeypatch, capsys):
+    tiny()
+    flags = "--pretrained {}/pretrained.pt --run-dir next --eval-episodes 2 --save-every 8"
+    crash(focus, flags.format("run"), 16, monkeypatch)
+    Path("run").rename("renamed")
+    focus.main(flags.format(given).split())
+    assert "Resuming at step 16" in capsys.readouterr().out and result("next")["steps"] == 32

@@ -118,3 +118,40 @@ def test_a_detector_from_screenshots_serves_an_agent():
     assert tiny(ocarl_ppo, "--detector detector/detector.pt")["steps"] == 64
     Path("shots/0.png").unlink()
     assert "--frames shots has changed" in refusal(space, "--frames shots --train-steps 150 --run-dir detector")
+
+
+def save_pictures(folder, frames):
+    Path(folder).mkdir(parents=True)
+    for i, frame in enumerate(frames):
+        Image.fromarray(frame).save(f"{folder}/{i}.png")
+
+
+def test_a_linked_folder_is_followed_once():
+    save_pictures("shots", FRAMES[:2])
+    save_pictures("elsewhere", FRAMES[2:])
+    Path("shots/more").symlink_to("../elsewhere")
+    Path("elsewhere/back").symlink_to("../shots")
+    assert np.array_equal(space.read_frames(Path("shots"), 100), FRAMES)
+
+
+def test_the_pictures_of_a_run_are_not_frames():
+    save_pictures("shots", FRAMES)
+    Path("shots/runs/first").mkdir(parents=True)
+    Path("shots/runs/first/checkpoint.pt").touch()
+    for name in ("boxes.png", "categories.png"):
+        Image.fromarray(FRAMES[0]).save(f"shots/runs/first/{name}")
+    assert np.array_equal(space.read_frames(Path("shots"), 100), FRAMES)
+
+
+@pytest.mark.parametrize(("count", "limit"), [(201, 200), (399, 200), (200, 200), (7, 200), (1000, 3)])
+def test_as_many_frames_are_kept_as_were_asked_for_from_all_over(count, limit):
+    kept = space.spread(count, limit, by_stride=False)
+    gaps = np.diff([*kept, count])
+    assert len(kept) == min(count, limit) and gaps.min() >= 1 and gaps.max() - gaps.min() <= 1
+
+
+def test_reading_pictures_shows_progress_on_a_terminal(monkeypatch, capsys):
+    save_pictures("shots", FRAMES)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    space.read_frames(Path("shots"), 100)
+    assert "0/6" in capsys.readouterr().err

@@ -220,3 +220,14 @@ def test_a_wrong_id_gets_advice(env_id, advice):
 def test_hunter_env_never_imports_torch():
     code = "import sys, hunter_env; hunter_env.make_envs('Hunter-Z1C1-v0', 1); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "False\n"
+
+
+def test_a_reset_mask_resets_its_boards_alone():
+    envs = hunter_env.make_envs("Hunter-Z0C4-v0", 4)
+    envs.reset(seed=0)
+    before = envs.step(np.zeros(4, int))[0]
+    after, _ = envs.reset(options={"reset_mask": np.array([True, False, False, True])})
+    assert (before != after).any((1, 2, 3)).tolist() == [True, False, False, True]
+    assert envs.steps.tolist() == [0, 1, 1, 0]
+    with pytest.raises(hunter_env.GameError, match="4 booleans"):
+        envs.reset(options={"reset_mask": np.array([0, 3])})

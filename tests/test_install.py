@@ -9,7 +9,7 @@ from pathlib import Path
 from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, result
 
 
-def test_the_installed_commands_train_with_the_shipped_detector():
+def test_the_installed_commands_find_the_shipped_detector_and_agent():
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "results", "*.egg-info"))
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([*pip, "--target", "site", "./source"], check=True)
@@ -23,3 +23,5 @@ def test_the_installed_commands_train_with_the_shipped_detector():
     assert {x.name for x in Path("site/ocarl_weights").glob("*.pt")} == {x.name for x in SHIPPED.glob("*.pt")}
     subprocess.run(["site/bin/ocarl-ppo", *TINY.split()], check=True, env=os.environ | {"PYTHONPATH": "site"})
     assert result()["script"] == "ocarl_ppo"
+    watch = ["site/bin/ocarl-ppo", "--pretrained", "--eval-episodes", "2"]
+    assert "Hunter-Z4C4-v0" in subprocess.check_output(watch, text=True, env=os.environ | {"PYTHONPATH": "site"})

@@ -9,6 +9,7 @@ import torch
 import cnn_ppo
 import ocarl_ppo
 import rrl_ppo
+import smorl_ppo
 from helpers import checkpoint, curves, tiny
 
 
@@ -97,3 +98,9 @@ def test_ocarl_learns_to_aim_from_pixels():
 def test_the_pixel_baselines_learn_to_read_a_signal(script):
     flags = "--env-id toy_games:Signal-v0 --num-envs 8 --total-timesteps 8192 --learning-rate 1e-3 --eval-episodes 100"
     assert tiny(script, flags)["eval"]["toy_games:Signal-v0"]["return_mean"] > 0.9
+
+
+def test_smorl_learns_to_aim_from_objects():
+    flags = "--preset quick --env-id Hunter-Z4C0-v0 --total-timesteps 133120 --eval-every 1e6"
+    score = smorl_ppo.train(smorl_ppo.parse_args(f"{flags} --eval-env-ids Hunter-Z4C0-v0".split()))["eval"]
+    assert score["Hunter-Z4C0-v0"]["return_mean"] > 4.5  # shooting without looking scores 4.0

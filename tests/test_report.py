@@ -1,5 +1,6 @@
 """ocarl_report.py, on made-up results whose tables can be worked out by hand."""
 
+import csv
 import json
 import re
 from pathlib import Path
@@ -19,21 +20,27 @@ def round_references(monkeypatch):
     monkeypatch.setattr(ocarl_report, "references", lambda task: {"random": 1, "blind": 2, "scripted": 11})
 
 
-def write(score, seed=1, script="ocarl_ppo", task=Z1C1, steps=100, scores=None, **settings):
+def write(score, seed=1, script="ocarl_ppo", task=Z1C1, steps=100, scores=None, found=None, **settings):
     args = {"env_id": task, "seed": seed, "preset": "quick", "learning_rate": 0.1, "disable_module": None} | settings
     scores = scores or {Z4C4: 2 * score, task: score}
     outcome = {"format": 1, "kind": "result", "script": script, "args": args, "steps": steps}
     outcome |= {"eval": {name: {"return_mean": x} for name, x in scores.items()}, "curve": [[50, 0], [100, score]]}
     outcome["eval_curves"] = {name: [[100, x]] for name, x in scores.items()}
+    outcome |= found or {}
     folder = Path("runs", f"run {len(list(Path().glob('runs/*')))}")
     folder.mkdir(parents=True)
     (folder / "result.json").write_text(json.dumps(outcome))
     return folder / "result.json"
 
 
-def report():
-    ocarl_report.main(["runs", "--out", "out"])
+def report(*flags):
+    ocarl_report.main(["runs", "--out", "out", *flags])
     return Path("out/report.md").read_text()
+
+
+def rows_of(name):
+    with Path("out", name).open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
 
 
 def test_means_intervals_and_single_seeds():
@@ -51,15 +58,25 @@ def test_the_interquartile_mean_is_of_normalised_returns_and_needs_every_task():
             write(score, seed, task=task)
     write(3, script="rrl_ppo")
     table = report().split("interquartile")[1].split("###")[0]
-    low, high = map(float, re.search(r"\| OCARL \| 0.50 \| (\S+) to (\S+) \| 8 \|", table).groups())  # 4, 5, 6 and 9
-    assert 0 < low < 0.5 < high < 1 and "RRL" not in table
+    assert "| OCARL | 0.50 | 0.50 | - | 8 |" in table and "RRL" not in table  # the middle half is 4, 5, 6 and 9
+
+
+@pytest.mark.parametrize("seeds", [9, 10])
+def test_the_interquartile_mean_stands_beside_the_mean_and_has_an_interval_from_ten_seeds_on(seeds):
+    for seed in range(seeds):
+        write(6 + seed % 2, seed)
+        write(6 if seed else -94, seed, task=Z4C4)
+    table = report().split("interquartile")[1]
+    mean, middle, interval = re.search(r"\| OCARL \| (\S+) \| (\S+) \| (.+?) \|", table).groups()
+    assert float(mean) < 0.1 and 0.5 <= float(middle) < 0.55
+    assert re.fullmatch(r"0.50 to 0.5\d" if seeds == 10 else "-", interval)
 
 
 def test_a_task_with_more_seeds_weighs_no_more_in_the_interquartile_mean():
     write(1, task=Z4C4)
     for seed, score in ((3, 9), (1, 11), (2, 10)):
         write(score, seed)
-    assert "| OCARL | 0.50 | - | 2 |" in report()
+    assert "| OCARL | 0.50 | 0.50 | - | 2 |" in report()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -75,6 +92,9 @@ def test_the_bootstrap_keeps_each_tasks_share(seed):
         {"learning_rate": 0.2},
         {"a_later_flag": 1},
         {"detector": "mine.pt"},
+        {"exp_name": "mine"},
+        {"greedy": True},
+        {"found": {"started_from": {"env_id": Z1C1, "steps": 100, "settings": "a"}}},
         {"steps": 200},
         {"preset": "paper"},
         {"ocap": False},
@@ -150,3 +170,83 @@ def test_one_budget_is_one_section_however_it_was_rounded():
     text = report()
     assert re.findall("\n## .*", text) == ["\n## Hunter, quick preset, 100 steps"]
     assert "| FOCUS | - | 4.00 |" in text and "| OCARL | - | 3.00 |" in text
+
+
+def test_two_detectors_under_one_path_get_two_rows():
+    write(3, 1, detector="mine.pt", found={"detector_id": "aaaa"})
+    write(7, 2, detector="mine.pt", found={"detector_id": "bbbb"})
+    assert "| OCARL (detector_id=aaaa) | 3.00 |\n| OCARL (detector_id=bbbb) | 7.00 |" in report()
+
+
+def test_fine_tuned_seeds_share_a_row_and_their_source_task_is_not_called_unseen():
+    origin = {"started_from": {"env_id": Z4C4, "steps": 100, "settings": "a"}}
+    for seed in (1, 2):
+        write(3, seed, init_from=f"runs/seed-{seed}", found=origin)
+    text = report()
+    assert "| OCARL, fine-tuned from Z4C4 | 3.00 ± 0.00" in text and "never saw" not in text
+
+
+def test_a_linked_run_folder_counts_once():
+    write(3).parent.rename("elsewhere")
+    for name in ("link", "another"):
+        Path("runs", name).symlink_to("../elsewhere")
+    Path("elsewhere/back").symlink_to("../runs")
+    text = report()
+    assert "| OCARL | 3.00 |" in text and "repeats" not in text
+
+
+def test_a_script_of_ones_own_gets_a_row_a_colour_and_a_curve(monkeypatch):
+    figures = []
+    monkeypatch.setattr(ocarl_report, "save_figure", lambda figure, path: figures.append(figure))
+    write(3), write(4, script="my_ppo"), write(5, script="_other")
+    assert "| my_ppo | 4.00 |" in report()
+    lines = figures[0].axes[0].lines[:3]
+    assert len({line.get_color() for line in lines}) == 3
+    assert [line.get_ydata()[-1] for line in lines] == [3, 5, 4]
+    assert figures[0].axes[0].get_legend_handles_labels()[1][:3] == ["OCARL", "'_other'", "my_ppo"]
+
+
+@pytest.mark.parametrize(
+    ("name", "in_markdown", "in_a_spreadsheet"),
+    [
+        (r"\\host\c$\x_\d$", r"\\\\host\\c\$\\x\_\\d\$", r"\\host\c$\x_\d$"),
+        ("=SUM(A1)|<b>", r"=SUM(A1)\|\<b\>", "'=SUM(A1)|<b>"),
+        ("1-2", "1-2", "'1-2"),
+        ('a,"b"', 'a,"b"', 'a,"b"'),
+    ],
+)
+def test_a_users_text_stays_text(name, in_markdown, in_a_spreadsheet):
+    write(3, exp_name=name)
+    assert f"| OCARL, {in_markdown} | 3.00 |" in report()
+    assert {row["exp_name"] for row in rows_of("runs.csv")} == {in_a_spreadsheet}
+
+
+def test_the_csv_files_have_a_row_for_each_score_and_each_point():
+    write(-3), write(4, seed=2)
+    report()
+    scores = [(row["seed"], row["tested_on"], row["return_mean"], row["learning_rate"]) for row in rows_of("runs.csv")]
+    assert scores == [
+        ("1", Z4C4, "-6", "0.1"),
+        ("1", Z1C1, "-3", "0.1"),
+        ("2", Z4C4, "8", "0.1"),
+        ("2", Z1C1, "4", "0.1"),
+    ]
+    points = [(row["curve"], row["tested_on"], row["step"], row["return"]) for row in rows_of("curves.csv")]
+    assert len(points) == 8 and points[1:3] == [("training", Z1C1, "100", "-3"), ("evaluation", Z4C4, "100", "-6")]
+
+
+def test_the_final_return_against_a_flag():
+    for seed in (1, 2):
+        write(3, seed), write(5, seed, learning_rate=0.3), write(1, seed, "rrl_ppo")
+    text = report("--against", "learning-rate").split("the final return against")[1]
+    assert "| OCARL | Z1C1 | 0.1 | 3.00 ± 0.00 (3.00, 3.00) |\n| OCARL | Z1C1 | 0.3 | 5.00 ±" in text
+    assert "| RRL | Z1C1 → Z4C4 | 0.1 | 2.00 ±" in text
+    assert Path("out", re.search(r"\]\((.+)\)", text)[1]).exists()
+    assert "choose from learning-rate" in refusal(ocarl_report, "runs --against preset")
+
+
+def test_doubtful_runs_are_pointed_out():
+    write(0, 1, found={"never_rewarded": True, "code": "a"})
+    write(0, 2, found={"eval": {Z1C1: {"return_mean": 0, "cut_episodes": 7}}, "code": "b"})
+    text = report()
+    assert all(x in text for x in ("never saw a reward", "7 evaluation episode(s)", "mixes 2 versions"))

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -206,3 +207,36 @@ def test_other_games_have_a_view_too():
     for path, height in (("run/videos/Crafter-v0-view.gif", 452), ("other/videos/toy_games_Counter-v0-view.gif", 424)):
         with Image.open(path) as gif:
             assert gif.size == (600, height) and gif.n_frames > 1
+
+
+def test_a_closed_terminal_saves_the_run():
+    process = start(cnn_ppo, f"{TINY} --total-timesteps 1e8 --save-every 1e8", preexec_fn=hear_hangups)
+    assert any("steps/s" in line for line in process.stdout)
+    process.send_signal(signal.SIGHUP)
+    process.communicate(timeout=60)
+    assert process.returncode == 128 + signal.SIGHUP and saved_step() > 0
+
+
+def hear_hangups():
+    """Tests that run under nohup would pass its deafness on."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.mark.parametrize(("ctrl_c", "status"), [(True, 130), (False, 141)], ids=["tee", "head"])
+def test_a_run_whose_reader_has_gone_saves_first(ctrl_c, status):
+    process = start(cnn_ppo, f"{TINY} --total-timesteps 1e8 --save-every 1e8")
+    assert any("steps/s" in line for line in process.stdout)
+    process.stdout.close()
+    if ctrl_c:
+        process.send_signal(signal.SIGINT)
+    assert process.wait(60) == status and saved_step() > 0
+
+
+def test_a_run_trains_in_a_thread():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(cnn_ppo.main, TINY.split()).result()
+    assert result()["steps"] == 64
+
+
+def test_a_result_names_its_detector():
+    assert tiny(ocarl_ppo)["detector_id"] == ocarl_ppo.load(SHIPPED / "hunter.pt", "detector")["id"]

@@ -195,3 +195,15 @@ def test_a_detector_that_fires_everywhere_or_nowhere_fails_with_advice(bias, adv
 def test_a_failed_pretraining_leaves_no_detector():
     assert "no cell fires" in refusal(space, "--num-frames 100 --train-steps 1 --run-dir run")
     assert not Path("run/detector.pt").exists() and not Path("run/result.json").exists()
+
+
+def test_another_number_of_categories_clusters_again_and_keeps_the_earlier_detector(monkeypatch):
+    flags = "--num-frames 500 --train-steps 150 --run-dir run".split()
+    space.main(flags)
+    first, detector = result(), Path("run/detector.pt").read_bytes()
+    monkeypatch.setattr(space, "elbo_step", None)
+    space.main([*flags, "--num-categories", "3"])
+    assert result()["args"]["num_categories"] == len(torch.load("run/detector.pt")["names"]) == 3
+    kept = Path(f"run/earlier-{first['detector_id']}")
+    assert (kept / "detector.pt").read_bytes() == detector and result(kept) == first
+    assert "--sigma" in refusal(space, " ".join([*flags, "--sigma", "0.2"]))

@@ -1,0 +1,247 @@
+"""Rewrites the tables of the README and the docs from results/: `python tools/tables.py`.
+
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`. The function NAME yields its header, then its rows.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
+from ocarl_report import METHODS, references, short  # noqa: E402
+
+Rows = Iterator[Sequence[Any]]
+Result = dict[str, Any]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TASKS = MIX_1, Z1C1, MIX_4, Z4C4 = tuple(f"Hunter-{x}-v0" for x in ("Z1C0-Z0C1", "Z1C1", "Z4C0-Z0C4", "Z4C4"))
+SCRIPTS = OCARL, RRL, SMORL, CNN = "ocarl_ppo", "rrl_ppo", "smorl_ppo", "cnn_ppo"
+CRAFTER_COUNTS = {"water": 2.76, "grass": 46.5, "stone": 1.09, "path": 0.36, "sand": 0.94, "tree": 2.24}  # Table 5
+CRAFTER_COUNTS |= {"lava": 0.018, "coal": 0.094, "iron": 0.0294, "diamond": 0.0025, "table": 0.0108, "furnace": 0}
+CRAFTER_COUNTS |= {"player": 1, "cow": 0.495, "zombie": 0.14, "skeleton": 0.0947, "arrow": 0.0973, "plant": 0.165}
+
+
+def results(pattern: str) -> list[Result]:
+    """The JSON files, or the results in the folders, that match under results/."""
+    paths = sorted((ROOT / "results").glob(pattern if pattern.endswith(".json") else f"{pattern}/result.json"))
+    if not paths:
+        raise SystemExit(f"there is no result in results/{pattern}")
+    return [json.loads(path.read_bytes()) for path in paths]
+
+
+def hunter_runs(script: str, task: str, variant: str = "") -> list[Result]:
+    return results(f"ablations/{task}__{script}__?__{variant}" if variant else f"quick/{task}__{script}__?")
+
+
+def returns(script: str, task: str, tested_on: str = "", variant: str = "") -> list[float]:
+    return [run["eval"][tested_on or task]["return_mean"] for run in hunter_runs(script, task, variant)]
+
+
+def average(script: str, task: str, tested_on: str = "", variant: str = "") -> str:
+    return f"{mean(returns(script, task, tested_on, variant)):.2f}"
+
+
+def listed(values: Sequence[float]) -> str:
+    return ", ".join(f"{x:.2f}" for x in values)
+
+
+def with_error(score: Result) -> str:
+    return f"{score['return_mean']:.2f} ± {score['return_se']:.2f}"
+
+
+def minutes(run: Result) -> str:
+    return f"{run['steps'] / run['steps_per_second'] / 60:.1f}"
+
+
+# --------------------------------------------------------------------------------------------------------------- Hunter
+
+
+def headline() -> Rows:
+    columns = [*((task, task) for task in TASKS), (Z1C1, Z4C4)]
+    yield "Trained on", *map(short, TASKS), "Z1C1, tested on Z4C4"
+    for script in SCRIPTS:
+        yield METHODS[script], *(average(script, *column) for column in columns)
+    for policy in ("random", "scripted"):
+        yield f"*{policy}*", *(f"{references(tested_on)[policy]:.2f}" for _, tested_on in columns)
+
+
+def claims() -> Rows:
+    """The verdicts are ours: read them again whenever the figures change."""
+
+    def curve_mean(script: str, task: str) -> float:
+        return mean(mean(x for _, x in run["curve"]) for run in hunter_runs(script, task))
+
+    def over(tasks: Sequence[str], script: str, tested_on: str = "", variant: str = "") -> str:
+        return ", ".join(average(script, task, tested_on, variant) for task in tasks)
+
+    def without(module: str, tested_on: str) -> str:
+        whole, part = (returns(OCARL, Z4C4, f"Hunter-{tested_on}-v0", f"disable-{x}") for x in ("none", module))
+        return f"Without the {module}'s, each seed on {tested_on}: {listed(whole)} → {listed(part)}"
+
+    mixed, drops = (MIX_1, MIX_4), ["", *(f"drop-{p}" for p in (0.25, 0.5, 0.75, 1))]
+    best_baseline = [max(curve_mean(script, task) for script in SCRIPTS[1:]) for task in TASKS]
+    yield "Claim", "Ours", "The paper's", "Verdict"
+    yield (
+        "OCARL learns fastest on every task",
+        f"The mean of its training curve: {listed([curve_mean(OCARL, task) for task in TASKS])}. "
+        f"The best baseline's: {listed(best_baseline)}",
+        "Fig. 3",
+        "does not hold",
+    )
+    yield (
+        "RRL is competitive only on Z4C4",
+        f"RRL: {over(TASKS, RRL)}. OCARL: {over(TASKS, OCARL)}",
+        "Fig. 3",
+        "does not hold",
+    )
+    yield "SMORL does well on small tasks only", f"{over(TASKS, SMORL)}, of 6, 7, 9 and 13", "Fig. 3", "holds"
+    yield (
+        "Only OCARL transfers to Z4C4",
+        f"From Z1C1: OCARL {average(OCARL, Z1C1, Z4C4)}, RRL {average(RRL, Z1C1, Z4C4)}. From the two mixed tasks: "
+        f"OCARL {over(mixed, OCARL, Z4C4)}; RRL {over(mixed, RRL, Z4C4)}. Blind play: {references(Z4C4)['blind']:.2f}",
+        "Fig. 5",
+        "does not hold",
+    )
+    yield (
+        "Trained on Z1C1, it does as well on Z4C4 as when trained there",
+        f"{average(OCARL, Z1C1, Z4C4)} against {average(OCARL, Z4C4)}, "
+        f"and {max(returns(OCARL, Z4C4)):.2f} for the best seed trained there",
+        "slightly better",
+        "holds",
+    )
+    yield (
+        "OCMR is what makes it transfer, and OCAP makes that consistent",
+        f"Each seed from Z1C1: whole {listed(returns(OCARL, Z1C1, Z4C4))}; "
+        f"without OCMR {listed(returns(OCARL, Z1C1, Z4C4, 'no-ocmr'))}; "
+        f"without OCAP {listed(returns(OCARL, Z1C1, Z4C4, 'no-ocap'))}. "
+        f"From the two mixed tasks: whole {over(mixed, OCARL, Z4C4)}; "
+        f"without OCMR {over(mixed, OCARL, Z4C4, 'no-ocmr')}; without OCAP {over(mixed, OCARL, Z4C4, 'no-ocap')}",
+        "Fig. 7",
+        "does not hold",
+    )
+    yield (
+        "It degrades gently as objects are dropped",
+        f"On Z1C1, as p rises by quarters from 0 to 1: {', '.join(average(OCARL, Z1C1, variant=x) for x in drops)}. "
+        f"RRL: {average(RRL, Z1C1)}",
+        "Fig. 6",
+        "holds",
+    )
+    yield (
+        "Each module carries one behaviour",
+        f"{without('zombie', 'Z4C0')}. {without('cow', 'Z0C4')}",
+        "8.27 → 1.17; 8.29 → 4.90",
+        "does not hold",
+    )
+
+
+def paper_preset() -> Rows:
+    (run,) = results(f"paper/{Z1C1}__{OCARL}__1")
+    yield (
+        "Tested on",
+        *(f"{step:,} steps" for step, _ in run["eval_curves"][Z1C1][1:8:2]),
+        f"{run['steps']:,}",
+        "Cleared",
+    )
+    for task, score in run["eval"].items():
+        along_the_way = (f"{x:.2f}" for _, x in run["eval_curves"][task][1:8:2])
+        yield short(task), *along_the_way, with_error(score), f"{score['clear_rate']:.0%}"
+
+
+def quick_preset() -> Rows:
+    yield "Seed", "Minutes of training", "Z1C1 (of 7)", "Cleared", "Z4C4 (of 13)", "Cleared"
+    for run in hunter_runs(OCARL, Z1C1):
+        cells = (x for score in run["eval"].values() for x in (with_error(score), f"{score['clear_rate']:.0%}"))
+        yield run["args"]["seed"], minutes(run), *cells
+
+
+def hunter_detectors() -> Rows:
+    yield "Seed", "Lowest recall of the four kinds", "Precision", "Cell accuracy", "ARI"
+    for run in results("detectors/hunter-*"):
+        found = run["discovery"]
+        scores = min(found["recall"].values()), found["precision"], found["cell_accuracy"], found["ari"]
+        yield run["args"]["seed"], *(f"{x:.4f}" for x in scores)
+
+
+def learning_rates() -> Rows:
+    yield "Baseline", "Return at 5e-4", "Return at 2e-3", "Kept"
+    for script in SCRIPTS[1:]:
+        scores = {rate: results(f"search/{script}__lr{rate}")[0]["eval"][Z4C4] for rate in ("5e-4", "2e-3")}
+        yield METHODS[script], *map(with_error, scores.values()), max(scores, key=lambda x: scores[x]["return_mean"])
+
+
+# ---------------------------------------------------------------------------------------------------------- Other games
+
+
+def crafter_detector() -> Rows:
+    found = results("detectors/crafter-seed1")[0]["discovery"]
+    yield "Kind", "Recall", "Count in a training frame", "The paper's count (Table 5)"
+    for kind, theirs in CRAFTER_COUNTS.items():
+        recall = f"{found['recall'][kind]:.3f}" if kind in found["recall"] else "-"
+        yield kind, recall, f"{found['objects_per_frame'][kind]:.3f}", theirs
+
+
+def minigrid() -> Rows:
+    yield "Policy", "Return"
+    for run in results("minigrid/*"):
+        yield f"OCARL, seed {run['args']['seed']}", *map(with_error, run["eval"].values())
+
+
+def minatar() -> Rows:
+    yield "Method", "Mean return", "Seed 1", "Seed 2", "Seed 3"
+    for script in (OCARL, RRL, CNN):
+        scores = [score for run in results(f"minatar/{script}__?") for score in run["eval"].values()]
+        yield METHODS[script], f"{mean(score['return_mean'] for score in scores):.2f}", *map(with_error, scores)
+
+
+def small_objects() -> Rows:
+    yield "Game", "Flags of `space_pretrain.py`", "Share of objects found", "Boxes a frame"
+    for run in results("small-objects/*.json"):
+        game = run["game"] + (", thickened" if run["thicken"] else "")
+        found = ", ".join(f"{kind}: {share:.2f}" for kind, share in run["recall"].items())
+        yield game, f"`{run['flags']}`" if run["flags"] else "none", found, f"{run['boxes_per_frame']:.1f}"
+
+
+# ---------------------------------------------------------------------------------------------------------------- Speed
+
+
+def speed() -> Rows:
+    yield "Figure", "Median", "Repeats"
+    for run in results("speed/*.json"):
+        for name, values in run["figures"].items():
+            digits = 2 if max(values) < 50 else 0
+            yield name, f"{median(values):,.{digits}f}", ", ".join(f"{x:,.{digits}f}" for x in values)
+
+
+def bfloat16() -> Rows:
+    (plain,), (narrow,) = results(f"paper/{Z1C1}__{OCARL}__1"), results(f"bfloat16/{Z1C1}__{OCARL}__1")
+    steps = [step for step, _ in narrow["eval_curves"][Z1C1]]
+    yield "Return after steps", *(f"{step:,}" for step in steps)
+    for task in (Z1C1, Z4C4):
+        for name, run in (("float32", plain), ("bfloat16", narrow)):
+            yield f"{short(task)}, {name}", *(f"{dict(run['eval_curves'][task])[step]:.2f}" for step in steps)
+
+
+# ------------------------------------------------------------------------------------------------------------ The pages
+
+HUNTER_TABLES = headline, claims, paper_preset, quick_preset, hunter_detectors, learning_rates
+TABLES = {x.__name__: x for x in (*HUNTER_TABLES, crafter_detector, minigrid, minatar, small_objects, speed, bfloat16)}
+
+
+def markdown(name: str) -> str:
+    header, *rows = ("| " + " | ".join(map(str, row)) + " |" for row in TABLES[name]())
+    return "\n".join(
+        [f"<!-- table: {name} -->", header, "|" + "---|" * (header.count("|") - 1), *rows, "", "<!-- end -->"]
+    )
+
+
+def rewritten(text: str) -> str:
+    return re.sub(r"(?ms)^<!-- table: (\w+) -->$.*?^<!-- end -->", lambda found: markdown(found[1]), text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text(encoding="utf-8")), encoding="utf-8")
