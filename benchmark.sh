@@ -12,7 +12,7 @@ Suites:
   quick       (default) 4 methods x the paper's 4 Hunter tasks x 3 seeds, quick preset
   ablations   Fig. 6, Fig. 7 and Table 2, quick preset; shares the full method's runs with `quick`
   paper       both of those with the paper's preset and 12 seeds
-  crafter     OCARL, RRL, SMORL and random play: 307,200 steps, 2 seeds (with --preset paper: 25M, 12)
+  crafter     OCARL, RRL, SMORL and random play: 307,200 steps, 2 seeds (with --preset crafter: 1M, 3; paper: 25M, 12)
   focus       FOCUS, its baselines, and OCARL at equal steps; 2 seeds
   smoke       every script and the report, for a moment each
 
@@ -24,7 +24,7 @@ Options (lists are separated by commas or spaces):
   --tasks LIST     such as Z1C1,Z4C0-Z0C4, or whole env ids
   --seeds LIST     such as 1,2,3 or 1-12
   --steps N        steps of training, such as 1e6
-  --preset NAME    quick or paper, in place of the suite's
+  --preset NAME    quick, paper or crafter, in place of the suite's
   --jobs N         runs at a time; by default one a core, and at most four a GPU
   --out DIR        where each suite gets its folder; by default runs/benchmark
   --dry-run        list the commands and run nothing
@@ -149,6 +149,7 @@ case ${suite:=quick} in
     default_methods="ocarl rrl smorl random" known="$comparison random" default_tasks=Crafter-v0
     default_seeds=1-2 default_steps=307200
     [ "$preset" != paper ] || default_seeds=1-12 default_steps=25000000
+    [ "$preset" != crafter ] || default_seeds=1-3 default_steps=1000000
     ;;
   focus)
     default_methods="focus detector random dreamer ocarl" known=$default_methods default_tasks=Z4C4
@@ -160,7 +161,8 @@ case ${suite:=quick} in
 esac
 
 set -f # lists are split into words below, and must not match file names
-case ${preset:=quick} in quick | paper) ;; *) die "--preset $preset is neither quick nor paper" ;; esac
+case ${preset:=quick} in quick | paper | crafter) ;; *) die "--preset $preset is not quick, paper or crafter" ;; esac
+[ "$preset" != crafter ] || [[ " $known " != *" focus "* ]] || die "the $suite suite runs FOCUS, which has no crafter preset"
 method_list=() flag_list=() stems=" ocarl_ppo rrl_ppo smorl_ppo cnn_ppo focus_dreamer space_pretrain " paths=$'\n'
 add_method() { # a name of ours, or the path of a script
   local method=$1 stem
@@ -268,12 +270,12 @@ training() {
   case $preset:$script:$task in # steps a second on one core of an AMD EPYC, roughly
     quick:focus*) speed=120 ;;
     paper:focus*) speed=1 ;;
-    quick:*:Crafter* | paper:smorl*:Crafter*) speed=400 ;;
+    crafter:* | quick:*:Crafter* | paper:smorl*:Crafter*) speed=700 ;;
     quick:smorl* | quick:cnn*) speed=2200 ;;
     quick:* | paper:smorl*) speed=1200 ;;
     *) speed=105 ;;
   esac
-  if [ "$preset" = quick ]; then cost=${steps:-614400}; else cost=${steps:-5000000}; fi
+  case $preset in quick) cost=${steps:-614400} ;; crafter) cost=${steps:-1000000} ;; *) cost=${steps:-5000000} ;; esac
   cost=$((10 + cost / speed))
   [ ! -f "$folder/result.json" ] || cost=0
 }
@@ -403,7 +405,7 @@ if [ -n "$slurm" ]; then
   }
   # What a job needs on a CPU, with half as much time again. Any --sbatch option comes later, and so overrides it.
   in_turn=$(((${#jobs[@]} + largest_array - 1) / largest_array)) memory=4G cpus=1
-  [[ $all_tasks != *Crafter-v0* ]] || memory=16G cpus=8
+  [[ "$methods ${extra[*]}" != *--env-workers* ]] || memory=16G cpus=8
   [ "$suite:$preset" != focus:paper ] || memory=16G
   needs=(--time="$((15 + in_turn * longest * 3 / 2 / 60))")
   [[ " ${sbatch_options[*]}" = *" --mem"* ]] || needs+=(--mem="$memory")

@@ -71,11 +71,13 @@ Share = Annotated[float, Range(0, 1)]
 class Args:
     """Train plain PPO. The defaults shown are the paper's (Table 3). The same command again resumes a stopped run."""
 
-    encoder: Literal["impala", "patch"] = "impala"  # the paper's encoder, or a far smaller one
+    encoder: Literal["impala", "patch", "tiles"] = "impala"  # the paper's, a far smaller one, or that on Crafter's grid
     bfloat16: bool = False  # run the encoder in bfloat16, for processors that have it (docs/performance.md)
+    layer_norm: bool = False  # LayerNorm on each cell's or object's vector, and on their summary
+    head_width: Annotated[Int, Range(0, 4096)] = 0  # of a hidden layer before the actor and the critic; 0 for none
 
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
-    preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
+    preset: Literal["paper", "quick", "crafter"] = "paper"  # the paper's settings or a laptop recipe; flags override it
     seed: Annotated[Int, Range(0)] = 1  # seeds the weights, the games and the actions
     init_from: str | None = None  # start from the weights in this run's folder or checkpoint, to fine-tune them
     total_timesteps: Count = 5_000_000  # steps of training, rounded down to whole rollouts
@@ -88,12 +90,14 @@ class Args:
     num_minibatches: Count = 4  # minibatches in a rollout
     update_epochs: Count = 3  # passes over a rollout (the released code makes 4)
     norm_adv: bool = True  # normalise the advantages of each minibatch
+    norm_value: bool = False  # the critic learns its targets normalised by their moving mean and spread
     clip_coef: Weight = 0.2  # PPO's clip range
     ent_coef: Weight = 0.01  # weight of the entropy bonus
     vf_coef: Weight = 0.5  # weight of the value's mean squared error
     max_grad_norm: Positive = 0.5  # gradients are clipped to this norm
 
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
+    env_workers: bool = False  # a process for each of Crafter's envs; it pays only with many cores to spare
     run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
     exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
     track: bool = False  # log to Weights & Biases too (pip install wandb)
@@ -111,6 +115,7 @@ class Args:
     # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
     FREE: ClassVar = (
         "device",
+        "env_workers",
         "run_dir",
         "track",
         "wandb_",
@@ -139,11 +144,28 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vf_coef": 0.1,
         "eval_every": 61_440,
     },
+    "crafter": {
+        "encoder": "tiles",
+        "layer_norm": True,
+        "head_width": 256,
+        "env_id": "Crafter-v0",
+        "total_timesteps": 1_000_000,
+        "learning_rate": 7e-4,
+        "anneal_lr": True,
+        "num_envs": 32,
+        "num_steps": 32,
+        "gamma": 0.95,
+        "gae_lambda": 0.65,
+        "num_minibatches": 16,
+        "update_epochs": 1,
+        "norm_value": True,
+    },
 }
 
 FRAME = 64  # a frame's side, in pixels
 GRID = 8  # H and W: the cells across a frame
 CELL = FRAME // GRID  # a cell's side, in pixels
+CELL_OF = {"impala": CELL, "patch": CELL, "tiles": 7}  # each encoder's own; Crafter's tiles make 9x9 cells
 FEATURES = 32  # F: the length of a cell's vector
 MLP_WIDTH = 256  # as in the released code
 
@@ -192,22 +214,22 @@ class Centre(nn.Module):
 
 
 class PatchEncoder(nn.Sequential):
-    """The quick preset's encoder: one layer for the pixels of each cell, then one residual block."""
+    """The laptop recipes' encoder: one layer for the pixels of each cell, then one residual block."""
 
-    def __init__(self) -> None:
-        super().__init__(Centre(), conv(3, FEATURES, CELL, stride=CELL, padding=0), Residual(FEATURES), nn.ReLU())
+    def __init__(self, side: int = CELL) -> None:
+        super().__init__(Centre(), conv(3, FEATURES, side, stride=side, padding=0), Residual(FEATURES), nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
         patches: Any = self[1]
         weight = Centre.SCALE * patches.weight  # as `Centre` would, without a pass over every pixel
         bias = patches.bias - Centre.MEAN * weight.sum((1, 2, 3))
-        return self[2](F.conv2d(images, weight, bias, stride=CELL)).relu()
+        return self[2](F.conv2d(images, weight, bias, stride=patches.stride)).relu()
 
 
 def make_encoder(kind: str) -> nn.Sequential:
     """Images (B, 3, 64, 64) -> Z (B, F, H, W)."""
-    if kind == "patch":
-        return PatchEncoder()
+    if kind != "impala":
+        return PatchEncoder(CELL_OF[kind])
     layers: list[nn.Module] = []
     for inputs, width in ((3, 16), (16, 32), (32, FEATURES)):  # IMPALA (Espeholt et al. 2018)
         layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]
@@ -224,6 +246,18 @@ def encode(encoder: nn.Module, frames: Tensor, bfloat16: bool) -> Tensor:
 # ------------------------------------------------------------------------------------------------------------ The agent
 
 
+class Neck(nn.Sequential):
+    """What the Crafter recipe puts between the summary and the actor and critic. In the paper there is nothing."""
+
+    def __init__(self, args: Args, inputs: int) -> None:
+        super().__init__()
+        self.width = args.head_width or inputs
+        if args.layer_norm:
+            self.append(nn.LayerNorm(inputs))
+        if args.head_width:
+            self.extend([linear(inputs, args.head_width), nn.ReLU()])
+
+
 class Agent(nn.Module):
     """`perceive` does the frozen work, once per frame. `forward` takes what it returns."""
 
@@ -231,23 +265,28 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         self.encoder = make_encoder(args.encoder)
+        self.norm = nn.LayerNorm(FEATURES) if args.layer_norm else nn.Identity()
+        grid = FRAME // CELL_OF[args.encoder]
         self.mlp = nn.Sequential(
-            linear(GRID * GRID * FEATURES, MLP_WIDTH),
+            linear(grid * grid * FEATURES, MLP_WIDTH),
             nn.ReLU(),
             two_layers(MLP_WIDTH, MLP_WIDTH, MLP_WIDTH),
             nn.ReLU(),
         )
-        self.actor = linear(MLP_WIDTH, num_actions, gain=0.01)
-        self.critic = linear(MLP_WIDTH, 1, gain=1)
+        self.neck = Neck(args, MLP_WIDTH)
+        self.actor = linear(self.neck.width, num_actions, gain=0.01)
+        self.critic = linear(self.neck.width, 1, gain=0.1 if args.head_width else 1)
+        self.value_scale = ValueScale(args.norm_value)
 
     def perceive(self, frames: Tensor) -> tuple[Tensor, ...]:
         return (frames,)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the logits (B, actions), the value (B,) and the weighted auxiliary loss."""
-        cells = encode(self.encoder, frames, self.args.bfloat16)
+        cells = self.norm(encode(self.encoder, frames, self.args.bfloat16))
         auxiliary = cells.new_zeros(())
         summary = self.mlp(cells.flatten(1))
+        summary = self.neck(summary)
         return self.actor(summary), self.critic(summary)[:, 0], auxiliary
 
     # The rest serves users of a trained agent.
@@ -300,6 +339,38 @@ def estimate_advantages(rewards: Tensor, values: Tensor, done: Tensor, gamma: fl
     return advantages
 
 
+class ValueScale(nn.Module):
+    """With --norm-value, the critic counts in spreads of its targets, from their mean. Otherwise this does nothing."""
+
+    DECAY, LEAST_SPREAD = 0.99, 0.1
+    moments: Tensor
+
+    def __init__(self, in_use: bool) -> None:
+        super().__init__()
+        self.in_use = in_use
+        start = 1e-8 * torch.tensor([1.0, 0, 1])  # a mean of 0 and a spread of 1, which the first targets outweigh
+        self.register_buffer("moments", start, persistent=in_use)  # moving means of 1, x and x squared
+
+    def forward(self, output: Tensor) -> Tensor:
+        """The critic's output -> V."""
+        if not self.in_use:
+            return output
+        mean, spread = self.mean_and_spread()
+        return mean + spread * output
+
+    def follow(self, targets: Tensor) -> Tensor:
+        """Move towards a rollout's targets, and return them as the critic counts."""
+        if not self.in_use:
+            return targets
+        self.moments.lerp_(torch.stack([(targets**power).mean() for power in range(3)]), 1 - self.DECAY)
+        mean, spread = self.mean_and_spread()
+        return (targets - mean) / spread
+
+    def mean_and_spread(self) -> tuple[Tensor, Tensor]:
+        mean, mean_square = self.moments[1:] / self.moments[0]
+        return mean, (mean_square - mean**2).clamp(min=self.LEAST_SPREAD**2).sqrt()
+
+
 def ppo_loss(
     args: Args, logits: Tensor, value: Tensor, action: Tensor, old_log_prob: Tensor, advantage: Tensor, target: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -332,7 +403,7 @@ def perceive(agent: Agent, frames: np.ndarray) -> tuple[Tensor, ...]:
 def predict(agent: Agent, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     """The logits and the value, brought to the CPU in acting's one read."""
     logits, value, _ = agent(*inputs)
-    both = torch.cat([logits, value[:, None]], 1).cpu()
+    both = torch.cat([logits, agent.value_scale(value)[:, None]], 1).cpu()
     return both[:, :-1], both[:, -1]
 
 
@@ -385,7 +456,7 @@ def update(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, rollout: 
         action=rollout.actions.flatten().to(device),
         log_prob=rollout.log_probs.flatten().to(device),
         advantage=advantages.flatten().to(device),
-        target=targets.flatten().to(device),
+        target=agent.value_scale.follow(targets.flatten().to(device)),
     )
     history = []
     for _ in range(args.update_epochs):
@@ -407,7 +478,8 @@ def train(args: Args) -> dict[str, Any]:
     optimizer = torch.optim.Adam([p for p in agent.parameters() if p.requires_grad], args.learning_rate, fused=True)
     batch_size = args.num_envs * args.num_steps
     total = args.total_timesteps // batch_size * batch_size
-    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, Path(args.run_dir, "stats.jsonl"))
+    stats_file = Path(args.run_dir, "stats.jsonl")
+    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, stats_file, args.env_workers)
     with contextlib.closing(games), Run(args, total, earlier, agent=agent, optimizer=optimizer, games=games) as run:
         rollout = Rollout(args.num_steps, first_inputs(run, agent, games))
         while run.step < total:
@@ -452,7 +524,7 @@ def prepare(args: Args) -> tuple[Agent, dict[str, Any] | None]:
 def take_weights(args: Args, agent: Agent, source: dict[str, Any]) -> None:
     """For --init-from. The optimiser and the count of steps start afresh."""
     weights, theirs = source["agent"], changes(stored_args(source), args)
-    network = ("encoder", "num_heads", "num_queries", "ocmr", "residual", "category_input")
+    network = "encoder num_heads num_queries ocmr residual category_input layer_norm head_width norm_value".split()
     misfits = [f"{flag(name)} {theirs[name]} (not {getattr(args, name)})" for name in network if name in theirs]
     if len(weights["actor.bias"]) != agent.actor.out_features:
         misfits.append(f"{len(weights['actor.bias'])} actions (not {agent.actor.out_features})")

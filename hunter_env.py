@@ -22,7 +22,6 @@ Contents:
 import contextlib
 import functools
 import hashlib
-import importlib.util
 import itertools
 import json
 import math
@@ -368,8 +367,15 @@ def overlap(guess: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> Info:
 
 
 def _hunters_attention(frames: np.ndarray, attention: np.ndarray) -> np.ndarray:
-    hunter = (read_grids(frames) == HUNTER).reshape(-1, CELLS).argmax(1)
-    return attention[np.arange(len(frames)), :, hunter]
+    row, column = np.divmod((read_grids(frames) == HUNTER).reshape(-1, CELLS).argmax(1), BOARD)
+    return _attention_from(attention, TILE * column + TILE // 2, TILE * row + TILE // 2)
+
+
+def _attention_from(attention: np.ndarray, x: Any, y: Any) -> np.ndarray:
+    """(T, heads, cells, cells) -> (T, heads, cells): the row of the cell that holds each frame's pixel (x, y)."""
+    across = math.isqrt(attention.shape[2])
+    side = FRAME_SHAPE[0] // across
+    return attention[np.arange(len(attention)), :, across * (y // side) + x // side]
 
 
 # ----------------------------------------------------------------------------------------------------------- 3. Crafter
@@ -385,38 +391,25 @@ def _window(world: np.ndarray, position: np.ndarray) -> np.ndarray:
     return padded[x : x + 9, y : y + 7]
 
 
-class _QuickView(crafter.engine.LocalView):
-    """Crafter's picture of the world, pixel for pixel, but with the ground laid in one array operation."""
-
-    @functools.cached_property
-    def ground(self) -> np.ndarray:
-        tiles = [self._textures.get(name, (7, 7))[..., :3] for name in crafter.constants.materials]
-        return np.array([np.full_like(tiles[0], 127), *tiles])
-
-    def __call__(self, player: Any, unit: np.ndarray) -> np.ndarray:
-        world = self._world
-        canvas = self.ground[_window(world._mat_map, player.pos)].swapaxes(1, 2).reshape(63, 49, 3)
-        for thing in world.nearby(np.maximum(player.pos, 4), 4)[1]:
-            x, y = thing.pos - player.pos + (4, 3)
-            if 0 <= x < 9 and 0 <= y < 7:
-                crafter.engine._draw_alpha(canvas, (7 * x, 7 * y), self._textures.get(thing.texture, unit))
-        canvas = self._light(canvas, world.daylight)
-        return self._sleep(canvas) if player.sleeping else canvas
-
-
 class _Crafter(crafter.Env):
-    """The package's game with its rules untouched: repeatable, and quicker to draw."""
+    """The package's game, made repeatable."""
 
     def __init__(self) -> None:
         super().__init__(seed=0)
-        draw_items = crafter.engine.ItemView(self._textures, (9, 2))
-        remembered = functools.lru_cache(4)(lambda items: draw_items(dict(items), (7, 7)))
-        self._item_view = lambda inventory, unit: remembered(tuple(inventory.items()))
-        self._local_view = _QuickView(self._world, self._textures, (9, 7))
 
     def _balance_chunk(self, chunk: Any, objs: Any) -> None:
         # Crafter draws the creature to despawn from a set, whose order follows memory addresses.
         super()._balance_chunk(chunk, sorted(objs, key=lambda creature: tuple(creature.pos)))
+
+
+def _crafter_game() -> Any:
+    """crafter_fast.py's game where it can be had, and else the package's. They give the same frames."""
+    try:
+        import crafter_fast
+    except ImportError as error:
+        warn(f"Crafter runs several times slower without crafter_fast.py, numba and crafter 1.8.3: {error}.")
+        return _Crafter()
+    return crafter_fast.Game()
 
 
 class CrafterEnv(gym.Env):
@@ -425,7 +418,7 @@ class CrafterEnv(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None) -> None:
-        self.game, self.render_mode = _Crafter(), render_mode
+        self.game, self.render_mode = _crafter_game(), render_mode
         self.observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.action_space = gym.spaces.Discrete(len(crafter.constants.actions))
         self.actions: list[int] = []  # of this episode
@@ -483,10 +476,8 @@ class CrafterVectorEnv(AsyncVectorEnv):
     def __init__(self, num_envs: int) -> None:
         if num_envs > 256:
             raise GameError(f"Crafter takes a process for each env: ask for 256 at most, not {num_envs}")
-        if importlib.util.find_spec("numba") is None:
-            print("Crafter makes its worlds much faster after `pip install numba`.", file=sys.stderr)
-        else:
-            CrafterEnv().reset(seed=0)  # compile the world generator once, not in every worker
+        first = CrafterEnv()
+        first.reset(seed=0), first.step(0)  # compile once, not in every worker
         context = "fork" if sys.platform == "linux" else None  # forked workers share the parent's memory
         with self._watch():
             super().__init__([_crafter_worker] * num_envs, context=context, autoreset_mode=AutoresetMode.SAME_STEP)
@@ -521,7 +512,7 @@ class CrafterVectorEnv(AsyncVectorEnv):
             raise GameError("a Crafter worker process died (killed, or out of memory?)") from error
 
 
-def _crafter_envs(_env_id: str, num_envs: int) -> VectorEnv:
+def _crafter_workers(_env_id: str, num_envs: int) -> VectorEnv:
     if multiprocessing.current_process().daemon:  # such as a Pool's worker, which may start no processes
         return _PixelVectorEnv(CrafterEnv, num_envs)
     return CrafterVectorEnv(num_envs)
@@ -794,6 +785,7 @@ class Game:
 
     make_env: Callable[[str], gym.Env] = PixelGame
     make_envs: Callable[[str, int], VectorEnv] = lambda env_id, n: _PixelVectorEnv(lambda: PixelGame(env_id), n)
+    make_workers: Callable[[str, int], VectorEnv] | None = None  # the same envs, each in a process of its own
     make_evaluation_envs: Callable[[str, int], VectorEnv] = lambda env_id, n: _one_episode_each(env_id, n)
     references: Callable[[str, int], dict[str, float]] = lambda env_id, episodes: _random_reference(env_id, episodes)
     true_kinds: tuple[tuple[str, ...], int] | None = None  # the names in `info["grid"]`, and a tile's side in pixels
@@ -824,12 +816,13 @@ HUNTER_GAME = Game(
 )
 CRAFTER_GAME = Game(
     make_env=lambda _: CrafterEnv(),
-    make_envs=_crafter_envs,
+    make_envs=lambda _, n: _PixelVectorEnv(CrafterEnv, n),
+    make_workers=_crafter_workers,
     true_kinds=(CRAFTER_KINDS, 7),
     has_achievements=True,
     replayable=True,
     whose_attention="player's",
-    attention=lambda frames, attention: attention[:, :, 3 * BOARD + 3],  # the camera keeps the player in this cell
+    attention=lambda frames, attention: _attention_from(attention, 31, 24),  # the camera keeps the player there
 )
 
 for _id in PAPER_TASKS:
@@ -889,11 +882,18 @@ def make_env(env_id: str) -> gym.Env:
     return game_for(env_id).make_env(env_id)
 
 
-def make_envs(env_id: str, num_envs: int) -> VectorEnv:
-    """A vector env with same-step autoreset. A frame that it has handed out is never written again."""
+def make_envs(env_id: str, num_envs: int, workers: bool = False) -> VectorEnv:
+    """A vector env with same-step autoreset. A frame that it has handed out is never written again.
+
+    With `workers`, each of Crafter's envs gets a process of its own. That changes no frame.
+    """
     if num_envs < 1:
         raise GameError(f"num_envs must be at least 1, not {num_envs}")
-    return game_for(env_id).make_envs(env_id, num_envs)
+    game = game_for(env_id)
+    make = game.make_workers if workers else game.make_envs
+    if make is None:
+        raise GameError(f"only Crafter has worker processes (--env-workers), not {env_id}")
+    return make(env_id, num_envs)
 
 
 def count_actions(env_id: str, *others: str) -> int:
@@ -1104,7 +1104,7 @@ def draw_view(
     category: np.ndarray | None = None,
     names: Sequence[str] = (),
 ) -> list[np.ndarray]:
-    """Each frame beside what an agent made of it: `category` (T, 64), and `attention` (T, heads, 64, 64) between cells.
+    """Each frame beside what an agent made of it: `category` (T, cells), and `attention` (T, heads, cells, cells).
 
     Each head gets a panel with the player's row of attention, or the mean row in a game whose player is unknown.
     """
@@ -1115,7 +1115,9 @@ def draw_view(
     legend = list(zip(names[1:], hues, strict=True)) if category is not None else []
 
     def enlarged(cells: np.ndarray) -> np.ndarray:  # (cells, channels) -> (64, 64, channels)
-        return cells.reshape(BOARD, BOARD, -1).repeat(TILE, 0).repeat(TILE, 1)
+        across = math.isqrt(len(cells))
+        places = np.minimum(np.arange(FRAME_SHAPE[0]) // (FRAME_SHAPE[0] // across), across - 1)
+        return cells.reshape(across, across, -1)[places][:, places]
 
     pictures = []
     for t, frame in enumerate(frames):
@@ -1159,8 +1161,16 @@ class Episodes:
     CURVE_POINTS = 50
     PATIENCE = 20_000  # steps without any reward, after which it says so
 
-    def __init__(self, env_id: str, num_envs: int, total_steps: int, seed: int, stats_file: Path | None = None) -> None:
-        self.env_id, self.envs = env_id, make_envs(env_id, num_envs)
+    def __init__(
+        self,
+        env_id: str,
+        num_envs: int,
+        total_steps: int,
+        seed: int,
+        stats_file: Path | None = None,
+        workers: bool = False,
+    ) -> None:
+        self.env_id, self.envs = env_id, make_envs(env_id, num_envs, workers)
         self.total_steps, self.seed, self.stats_file = total_steps, seed, stats_file
         self.achievements = Achievements(stats_file) if game_for(env_id).has_achievements else None
         self.window = max(1, min(1_000_000, total_steps // 10))  # the paper's final window is 1M of 25M steps

@@ -75,9 +75,11 @@ class Args:
     detector: str | None = None  # a detector.pt from space_pretrain.py; by default, the one shipped for the game
     trust_detector: bool = False  # use it although it was made for another game, such as one with the same sprites
     num_queries: Annotated[Int, Range(1, 64)] = 4  # L of Appendix A, the learned queries that gather the objects
+    layer_norm: bool = False  # LayerNorm on each cell's or object's vector, and on their summary
+    head_width: Annotated[Int, Range(0, 4096)] = 0  # of a hidden layer before the actor and the critic; 0 for none
 
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
-    preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
+    preset: Literal["paper", "quick", "crafter"] = "paper"  # the paper's settings or a laptop recipe; flags override it
     seed: Annotated[Int, Range(0)] = 1  # seeds the weights, the games and the actions
     init_from: str | None = None  # start from the weights in this run's folder or checkpoint, to fine-tune them
     total_timesteps: Count = 5_000_000  # steps of training, rounded down to whole rollouts
@@ -90,12 +92,14 @@ class Args:
     num_minibatches: Count = 4  # minibatches in a rollout
     update_epochs: Count = 3  # passes over a rollout (the released code makes 4)
     norm_adv: bool = True  # normalise the advantages of each minibatch
+    norm_value: bool = False  # the critic learns its targets normalised by their moving mean and spread
     clip_coef: Weight = 0.2  # PPO's clip range
     ent_coef: Weight = 0.01  # weight of the entropy bonus
     vf_coef: Weight = 0.5  # weight of the value's mean squared error
     max_grad_norm: Positive = 0.5  # gradients are clipped to this norm
 
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
+    env_workers: bool = False  # a process for each of Crafter's envs; it pays only with many cores to spare
     run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
     exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
     track: bool = False  # log to Weights & Biases too (pip install wandb)
@@ -113,6 +117,7 @@ class Args:
     # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
     FREE: ClassVar = (
         "device",
+        "env_workers",
         "run_dir",
         "track",
         "wandb_",
@@ -141,6 +146,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vf_coef": 0.1,
         "eval_every": 61_440,
     },
+    "crafter": {
+        "layer_norm": True,
+        "head_width": 256,
+        "env_id": "Crafter-v0",
+        "total_timesteps": 1_000_000,
+        "learning_rate": 7e-4,
+        "anneal_lr": True,
+        "num_envs": 32,
+        "num_steps": 32,
+        "gamma": 0.95,
+        "gae_lambda": 0.65,
+        "num_minibatches": 16,
+        "update_epochs": 1,
+        "norm_value": True,
+    },
 }
 
 FRAME = 64  # a frame's side, in pixels
@@ -154,7 +174,7 @@ def takes_shortcuts(x: Tensor) -> bool:
 
 
 OBJECT_FEATURES = 32  # the length of an object's vector
-SUMMARY = 64  # of the layer between the gathered objects and the heads
+SUMMARY = 64  # the length of what is made of the gathered objects
 
 # ------------------------------------------------------------------------------------------------------ Objects (Eq. 1)
 
@@ -278,6 +298,18 @@ class QueryAttention(nn.Module):
 # ------------------------------------------------------------------------------------------------------------ The agent
 
 
+class Neck(nn.Sequential):
+    """What the Crafter recipe puts between the summary and the actor and critic. In the paper there is nothing."""
+
+    def __init__(self, args: Args, inputs: int) -> None:
+        super().__init__()
+        self.width = args.head_width or inputs
+        if args.layer_norm:
+            self.append(nn.LayerNorm(inputs))
+        if args.head_width:
+            self.extend([linear(inputs, args.head_width), nn.ReLU()])
+
+
 class Agent(nn.Module):
     """`perceive` does the frozen work, once per frame. `forward` takes what it returns."""
 
@@ -290,10 +322,13 @@ class Agent(nn.Module):
         self.detector.load_state_dict(self.detector_file["weights"])
 
         self.embed = two_layers(2 + WHAT, OBJECT_FEATURES, OBJECT_FEATURES)
+        self.norm = nn.LayerNorm(OBJECT_FEATURES) if args.layer_norm else nn.Identity()
         self.attention = QueryAttention(args.num_queries)
         self.hidden = nn.Sequential(linear(args.num_queries * OBJECT_FEATURES, SUMMARY), nn.ReLU())
-        self.actor = linear(SUMMARY, num_actions, gain=0.01)
-        self.critic = linear(SUMMARY, 1, gain=1)
+        self.neck = Neck(args, SUMMARY)
+        self.actor = linear(self.neck.width, num_actions, gain=0.01)
+        self.critic = linear(self.neck.width, 1, gain=0.1 if args.head_width else 1)
+        self.value_scale = ValueScale(args.norm_value)
 
     @torch.no_grad()
     def perceive(self, frames: Tensor) -> tuple[Tensor, ...]:
@@ -307,7 +342,8 @@ class Agent(nn.Module):
     def forward(self, objects: Tensor, present: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the logits (B, actions), the value (B,) and the weighted auxiliary loss."""
         auxiliary = objects.new_zeros(())
-        summary = self.hidden(self.attention(self.embed(objects), present).flatten(1))
+        summary = self.hidden(self.attention(self.norm(self.embed(objects)), present).flatten(1))
+        summary = self.neck(summary)
         return self.actor(summary), self.critic(summary)[:, 0], auxiliary
 
     # The rest serves users of a trained agent, and lets a checkpoint carry its detector.
@@ -366,6 +402,38 @@ def estimate_advantages(rewards: Tensor, values: Tensor, done: Tensor, gamma: fl
     return advantages
 
 
+class ValueScale(nn.Module):
+    """With --norm-value, the critic counts in spreads of its targets, from their mean. Otherwise this does nothing."""
+
+    DECAY, LEAST_SPREAD = 0.99, 0.1
+    moments: Tensor
+
+    def __init__(self, in_use: bool) -> None:
+        super().__init__()
+        self.in_use = in_use
+        start = 1e-8 * torch.tensor([1.0, 0, 1])  # a mean of 0 and a spread of 1, which the first targets outweigh
+        self.register_buffer("moments", start, persistent=in_use)  # moving means of 1, x and x squared
+
+    def forward(self, output: Tensor) -> Tensor:
+        """The critic's output -> V."""
+        if not self.in_use:
+            return output
+        mean, spread = self.mean_and_spread()
+        return mean + spread * output
+
+    def follow(self, targets: Tensor) -> Tensor:
+        """Move towards a rollout's targets, and return them as the critic counts."""
+        if not self.in_use:
+            return targets
+        self.moments.lerp_(torch.stack([(targets**power).mean() for power in range(3)]), 1 - self.DECAY)
+        mean, spread = self.mean_and_spread()
+        return (targets - mean) / spread
+
+    def mean_and_spread(self) -> tuple[Tensor, Tensor]:
+        mean, mean_square = self.moments[1:] / self.moments[0]
+        return mean, (mean_square - mean**2).clamp(min=self.LEAST_SPREAD**2).sqrt()
+
+
 def ppo_loss(
     args: Args, logits: Tensor, value: Tensor, action: Tensor, old_log_prob: Tensor, advantage: Tensor, target: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -398,7 +466,7 @@ def perceive(agent: Agent, frames: np.ndarray) -> tuple[Tensor, ...]:
 def predict(agent: Agent, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     """The logits and the value, brought to the CPU in acting's one read."""
     logits, value, _ = agent(*inputs)
-    both = torch.cat([logits, value[:, None]], 1).cpu()
+    both = torch.cat([logits, agent.value_scale(value)[:, None]], 1).cpu()
     return both[:, :-1], both[:, -1]
 
 
@@ -451,7 +519,7 @@ def update(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, rollout: 
         action=rollout.actions.flatten().to(device),
         log_prob=rollout.log_probs.flatten().to(device),
         advantage=advantages.flatten().to(device),
-        target=targets.flatten().to(device),
+        target=agent.value_scale.follow(targets.flatten().to(device)),
     )
     history = []
     for _ in range(args.update_epochs):
@@ -473,7 +541,8 @@ def train(args: Args) -> dict[str, Any]:
     optimizer = torch.optim.Adam([p for p in agent.parameters() if p.requires_grad], args.learning_rate, fused=True)
     batch_size = args.num_envs * args.num_steps
     total = args.total_timesteps // batch_size * batch_size
-    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, Path(args.run_dir, "stats.jsonl"))
+    stats_file = Path(args.run_dir, "stats.jsonl")
+    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, stats_file, args.env_workers)
     with contextlib.closing(games), Run(args, total, earlier, agent=agent, optimizer=optimizer, games=games) as run:
         rollout = Rollout(args.num_steps, first_inputs(run, agent, games))
         while run.step < total:
@@ -534,7 +603,7 @@ def prepare(args: Args) -> tuple[Agent, dict[str, Any] | None]:
 def take_weights(args: Args, agent: Agent, source: dict[str, Any]) -> None:
     """For --init-from. The optimiser and the count of steps start afresh."""
     weights, theirs = source["agent"], changes(stored_args(source), args)
-    network = ("encoder", "num_heads", "num_queries", "ocmr", "residual", "category_input")
+    network = "encoder num_heads num_queries ocmr residual category_input layer_norm head_width norm_value".split()
     misfits = [f"{flag(name)} {theirs[name]} (not {getattr(args, name)})" for name in network if name in theirs]
     if len(weights["actor.bias"]) != agent.actor.out_features:
         misfits.append(f"{len(weights['actor.bias'])} actions (not {agent.actor.out_features})")

@@ -77,7 +77,7 @@ def test_released_env_ids_remain(env_id):
 
 
 if __name__ == "__main__":
-    for path in sorted(ROOT.glob("*.py")):
+    for path in sorted(set(ROOT.glob("*.py")) - {ROOT / "crafter_fast.py"}):  # which only hunter_env.py imports
         module = importlib.import_module(path.stem)
         released = RELEASED["modules"].setdefault(path.stem, {"names": {}, "flags": []})
         released["names"] |= public_names(module)

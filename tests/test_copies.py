@@ -46,9 +46,9 @@ def test_same_name_same_text(a, b):
 
 def test_a_shared_flag_has_one_default_and_the_presets_differ_in_the_learning_rate_at_most():
     for a, b in itertools.combinations(PPO_SCRIPTS, 2):
-        for preset, free in (("paper", {"run_dir"}), ("quick", {"run_dir", "learning_rate"})):
+        for preset, free in {"paper": set(), "quick": {"learning_rate"}, "crafter": {"learning_rate"}}.items():
             ours, theirs = (vars(script.parse_args(["--preset", preset])) for script in (a, b))
-            assert {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]} <= free
+            assert {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]} <= free | {"run_dir"}
 
 
 @every_script

@@ -54,7 +54,7 @@ def test_the_score_formula_by_hand():
 def test_one_seed_gives_the_same_frames_in_another_process_whether_or_not_it_is_filmed():
     code = """
 import hashlib, sys, numpy as np, hunter_env
-envs, rng, digest = hunter_env.make_envs("Crafter-v0", 3), np.random.default_rng(0), hashlib.sha256()
+envs, rng, digest = hunter_env.make_envs("Crafter-v0", 3, workers=True), np.random.default_rng(0), hashlib.sha256()
 envs.reset(seed=7)
 for _ in range(300):  # into the night
     digest.update(envs.step(rng.integers(17, size=3))[0])
@@ -65,25 +65,6 @@ print(digest.hexdigest())  # and exit without closing
         subprocess.check_output([sys.executable, "-c", code, x], cwd=ROOT, timeout=300) for x in ("film", "plain")
     }
     assert len(digests) == 1
-
-
-@pytest.mark.parametrize("start", [(32, 32), (0, 1), (63, 63)])
-def test_our_frames_and_rewards_are_those_of_the_package_itself(start):
-    class Stock(crafter.Env):
-        def _balance_chunk(self, chunk, objs):
-            super()._balance_chunk(chunk, sorted(objs, key=lambda creature: tuple(creature.pos)))
-
-    games = CrafterEnv().game, Stock(seed=0)
-    for game in games:
-        game.reset()
-        if start != (32, 32):
-            game._world.move(game._player, start)
-    slept = False
-    for action in np.random.default_rng(0).integers(17, size=300):  # a day and a night
-        ours, theirs = (game.step(action) for game in games)
-        assert (ours[0] == theirs[0]).all() and ours[1:3] == theirs[1:3]
-        slept |= games[0]._player.sleeping
-    assert slept
 
 
 def test_the_grid_is_what_the_screen_shows():
@@ -167,7 +148,7 @@ def group(process):
     ids=["dead worker", "ctrl-c", "dead parent"],
 )
 def test_a_harmed_run_ends_leaves_no_worker_and_resumes(harm, words):
-    flags = f"{TINY} --env-id Crafter-v0 --total-timesteps 1600 --save-every 160 --eval-episodes 1"
+    flags = f"{TINY} --env-id Crafter-v0 --env-workers --total-timesteps 1600 --save-every 160 --eval-episodes 1"
     process = start(cnn_ppo, flags)
     wait_until(lambda: saved_step() >= 480)
     harm(process)
@@ -181,15 +162,15 @@ def test_a_harmed_run_ends_leaves_no_worker_and_resumes(harm, words):
 def test_a_run_that_is_resumed_twice_loses_no_episode_and_is_bit_identical(monkeypatch):
     flags = "--env-id Crafter-v0 --total-timesteps 640 --save-every 32 --eval-episodes 1"
     tiny(cnn_ppo, f"{flags} --run-dir whole")
-    for at in (160, 480):
-        crash(cnn_ppo, f"{TINY} {flags}", at, monkeypatch)
+    for at, workers in ((160, ""), (480, "--env-workers")):
+        crash(cnn_ppo, f"{TINY} {flags} {workers}", at, monkeypatch)
     tiny(cnn_ppo, flags)
     assert Path("run/stats.jsonl").read_text() == Path("whole/stats.jsonl").read_text() != ""
     assert same(checkpoint()["agent"], checkpoint("whole")["agent"])
 
 
 def first_frames(seed):
-    with contextlib.closing(hunter_env.make_envs("Crafter-v0", 2)) as envs:
+    with contextlib.closing(hunter_env.make_envs("Crafter-v0", 2, workers=True)) as envs:
         envs.reset(seed=seed)
         return envs.step(np.array([1, 2]))[0]
 

@@ -83,7 +83,7 @@ def test_the_patch_encoder_is_its_layers_one_after_another():
 
 
 @every_ppo_script
-@pytest.mark.parametrize("preset", ["quick", "paper"])
+@pytest.mark.parametrize("preset", ["quick", "paper", "crafter"])
 def test_acting_and_the_update_read_no_value_from_the_device(script, preset, monkeypatch):
     """A `meta` tensor has a shape and no values, so any read raises. Only `predict` may read, once."""
     flags = f"--preset {preset}" + (" --drop-prob 0.5 --category-input" if script is ocarl_ppo else "")

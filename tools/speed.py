@@ -7,6 +7,7 @@ python tools/speed.py --parts release --against 5060b85    # beside another comm
 import contextlib
 import io
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -33,7 +34,7 @@ import ocarl_ppo
 
 ROLLOUT = 1024
 ROOT = Path(__file__).parents[1]
-Part = Literal["hunter", "loop", "sb3", "memory", "release", "bfloat16"]
+Part = Literal["hunter", "loop", "sb3", "memory", "release", "bfloat16", "crafter"]
 
 # Runs the ocarl_ppo.py in its folder one rollout at a time: it prints the seconds of each, and waits to be asked again.
 TAKE_TURNS = """
@@ -123,6 +124,24 @@ def hunter_rate() -> float:
     return actions.size / (time.perf_counter() - began)
 
 
+def crafter_rate(plain: bool, workers: bool, steps: int) -> float:
+    """Steps for each second of CPU time, the workers' too, of 8 envs under random actions, with frames and resets."""
+
+    def cpu_seconds() -> float:
+        return sum(os.times()[:4])
+
+    with mock.patch.dict(sys.modules, {"crafter_fast": None} if plain else {}):
+        actions = np.random.default_rng(0).integers(17, size=(steps // 8, 8))
+        with contextlib.closing(hunter_env.make_envs("Crafter-v0", 1)) as envs:  # compile first
+            envs.reset(seed=0), envs.step(actions[0, :1])
+        with contextlib.closing(hunter_env.make_envs("Crafter-v0", 8, workers)) as envs:
+            began = cpu_seconds()
+            envs.reset(seed=0)
+            for action in actions:
+                envs.step(action)
+    return actions.size / (cpu_seconds() - began)
+
+
 def matmul_rate() -> float:
     """FLOP per second of the fastest of several large float32 products."""
     rates = []
@@ -192,6 +211,10 @@ def measure(part: Part, against: str = "5060b85") -> dict[str, float]:
     if part == "bfloat16":
         plain, narrow = rates_in_turns([(ROOT, "--preset paper"), (ROOT, "--preset paper --bfloat16")], 1)
         return {"paper bfloat16 / float32": narrow / plain}
+    if part == "crafter":
+        ours, plain = alone(crafter_rate, False, False, 16_000), alone(crafter_rate, True, False, 2400)
+        figures = {"crafter steps/CPU-s": ours, "plain crafter steps/CPU-s": plain, "crafter / plain": ours / plain}
+        return figures | {"crafter in workers steps/CPU-s": alone(crafter_rate, False, True, 16_000)}
     if part == "hunter":
         return {"hunter steps/s": hunter_rate()}
     if part == "loop":
