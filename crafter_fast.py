@@ -286,7 +286,8 @@ class Game(crafter.Env):
         self._sem_view = self.semantic
 
     def reset(self) -> np.ndarray:
-        self._episode, self._step, self._unlocked = self._episode + 1, 0, set[str]()
+        self._episode += 1
+        self._step, self._unlocked = 0, set[str]()
         self._world.reset(hash((self._seed, self._episode)) % (2**31 - 1))
         self._update_time()
         self._player = objects.Player(self._world, (SIZE // 2, SIZE // 2))

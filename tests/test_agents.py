@@ -160,6 +160,7 @@ def test_the_paper_preset_is_table_3_on_the_impala_encoder():
     assert sum(p.numel() for p in encoder.parameters()) == 448 + 4 * 2320 + 4640 + 9 * 9248
 
 
+@pytest.mark.slow
 @every_ppo_script
 def test_every_agent_runs_with_the_paper_preset_and_says_that_it_is_slow(script, capsys):
     assert tiny(script, "--preset paper")["steps"] == 64

@@ -91,6 +91,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_detector_or_checkpoint_is_named_and_left_alone(damage):
     harm, cause = DAMAGE[damage]
@@ -129,6 +130,7 @@ def test_args_made_by_hand_are_refused_because_they_would_ignore_their_preset():
         ocarl_ppo.train(ocarl_ppo.Args(preset="quick"))
 
 
+@pytest.mark.slow
 def test_from_a_shell_a_refusal_is_one_line_and_help_is_not_an_error():
     command = [sys.executable, ocarl_ppo.__file__]
     bad = subprocess.run([*command, "--total-timesteps", "0"], capture_output=True, text=True, check=False)
@@ -141,6 +143,7 @@ def test_a_value_after_a_switch_gets_both_spellings(flags):
     assert "write --ocap or --no-ocap" in refusal(ocarl_ppo, flags)
 
 
+@pytest.mark.slow
 def test_a_wrong_flag_is_named_in_a_windows_code_page():
     command, environment = [sys.executable, ocarl_ppo.__file__, "--gama", "1"], {"PYTHONIOENCODING": "cp1252"}
     bad = subprocess.run(command, capture_output=True, env=os.environ | environment, check=False)

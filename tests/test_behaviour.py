@@ -13,6 +13,7 @@ from helpers import ROOT, checkpoint, tiny
 main = runpy.run_path(ROOT / "tools/behaviour.py")["main"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("action", "shots"), [(4, 0), (5, 1)])
 def test_shots_are_told_from_moves(action, shots):
     tiny(ocarl_ppo)

@@ -16,6 +16,8 @@ import pytest
 import cnn_ppo
 from helpers import ROOT, result, saved_step, tiny, wait_until
 
+pytestmark = pytest.mark.slow
+
 # Stands in for every script: notes its start, then fails for RRL while a file says so, or else writes a result.
 STAND_IN = f"""#!/bin/sh
 [ "$1" != -c ] || exec {shlex.quote(sys.executable)} "$@"

@@ -62,6 +62,7 @@ def test_no_script_carries_a_flag_or_a_definition_that_it_does_not_use(script):
     assert [name for name in vars(script.Args()) if not re.search(rf"args\.{name}\b", text)] == []
 
 
+@pytest.mark.slow
 @every_script
 def test_a_script_runs_with_only_hunter_env_and_the_weights_beside_it(script):
     shutil.copy(script.__file__, ".")

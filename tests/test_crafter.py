@@ -51,6 +51,7 @@ def test_the_score_formula_by_hand():
     assert crafter_score([0, 99]) == pytest.approx(9) and crafter_score([100] * 22) == pytest.approx(100)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_the_same_frames_in_another_process_whether_or_not_it_is_filmed():
     code = """
 import hashlib, sys, numpy as np, hunter_env
@@ -67,6 +68,7 @@ print(digest.hexdigest())  # and exit without closing
     assert len(digests) == 1
 
 
+@pytest.mark.slow
 def test_the_grid_is_what_the_screen_shows():
     env, seen = CrafterEnv(), set()
     for seed in range(4):
@@ -80,6 +82,7 @@ def test_the_grid_is_what_the_screen_shows():
     assert seen >= {"grass", "tree"}
 
 
+@pytest.mark.slow
 def test_death_terminates_and_the_time_limit_truncates():
     env = CrafterEnv()
     env.reset(seed=0)
@@ -89,6 +92,7 @@ def test_death_terminates_and_the_time_limit_truncates():
     assert env.step(0)[2:4] == (True, False)
 
 
+@pytest.mark.slow
 def test_stats_are_what_crafters_own_recorder_writes_and_the_rates_follow_from_them():
     with contextlib.closing(hunter_env.Episodes("Crafter-v0", 1, 1200, 0, Path("stats.jsonl"))) as games:
         games.window, actions = 600, np.random.default_rng(0).integers(17, size=(1200, 1))
@@ -117,6 +121,7 @@ def test_stats_are_what_crafters_own_recorder_writes_and_the_rates_follow_from_t
         )
 
 
+@pytest.mark.slow
 @every_ppo_script
 def test_every_agent_trains_on_crafter(script):
     outcome = tiny(script, "--env-id Crafter-v0 --num-envs 1 --num-steps 128 --total-timesteps 384 --eval-episodes 1")
@@ -125,6 +130,7 @@ def test_every_agent_trains_on_crafter(script):
     assert "crafter_all/score" in curves()
 
 
+@pytest.mark.slow
 def test_space_trains_on_crafter_with_its_background_model():
     space_pretrain.main("--env-id Crafter-v0 --num-frames 200 --train-steps 150 --run-dir run".split())
     assert result()["clusters"]["num_categories"] == 8 and "losses/kl_background" in curves()
@@ -138,6 +144,7 @@ def group(process):
     return [int(pid) for pid, pgid, state in rows if int(pgid) == process.pid and state[0] != "Z"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("harm", "words"),
     [
@@ -159,6 +166,7 @@ def test_a_harmed_run_ends_leaves_no_worker_and_resumes(harm, words):
     assert result()["crafter"]["all"]["episodes"] == len(Path("run/stats.jsonl").read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_a_run_that_is_resumed_twice_loses_no_episode_and_is_bit_identical(monkeypatch):
     flags = "--env-id Crafter-v0 --total-timesteps 640 --save-every 32 --eval-episodes 1"
     tiny(cnn_ppo, f"{flags} --run-dir whole")
@@ -175,6 +183,7 @@ def first_frames(seed):
         return envs.step(np.array([1, 2]))[0]
 
 
+@pytest.mark.slow
 def test_a_pools_worker_plays_the_same_game():
     expected = first_frames(3)
     with multiprocessing.get_context("fork").Pool(1) as pool:

@@ -60,6 +60,7 @@ def test_the_labels_and_the_view_lie_on_crafters_tiles():
     assert len(hunter_env.draw_view("Crafter-v0", frames, **view)) == 8
 
 
+@pytest.mark.slow
 @every_ppo_script
 def test_a_run_with_all_its_parts_resumes_exactly(script, monkeypatch):
     flags = "--preset crafter --env-id Hunter-Z4C4-v0 --save-every 32"

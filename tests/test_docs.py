@@ -45,6 +45,7 @@ def test_links_flags_and_python_examples(page):
         exec(example, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words", sorted({x for page in PAGES for x in re.findall(r"bash benchmark\.sh([^`#\n]*)", page.read_text())})
 )

@@ -64,6 +64,7 @@ def test_a_three_step_game_logs_episodes_of_three_steps_and_no_empty_ones():
     assert games.summary() == {"curve": [[6, 3], [12, 3], [18, 3], [24, 3]]}
 
 
+@pytest.mark.slow
 def test_a_long_run_keeps_a_short_curve_that_counts_every_episode():
     games = Episodes("toy_games:Counter-v0", num_envs=1, total_steps=36_000, seed=0)
     games.reset()

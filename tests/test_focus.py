@@ -158,6 +158,7 @@ def test_rewards_shape_the_states_only_in_fine_tuning(on_task):
     assert (model.rssm.gates[0].weight.grad is not None) == on_task
 
 
+@pytest.mark.slow
 def test_the_actor_solves_a_bandit_and_leaves_the_model_alone():
     agent = agent_of("--horizon 1")
     pair, starts = agent.task, states_of(agent, 1).expand(32, -1, -1)
@@ -171,6 +172,7 @@ def test_the_actor_solves_a_bandit_and_leaves_the_model_alone():
     assert all(p.grad is None for p in agent.model.parameters())
 
 
+@pytest.mark.slow
 def test_the_model_learns_the_masks():
     agent, data = agent_of(), window(2, 400)
     optimizer = torch.optim.Adam(agent.model.parameters(), 3e-3)
@@ -205,6 +207,7 @@ def test_the_replay_holds_what_happened_and_starts_afresh_for_fine_tuning(monkey
         assert torch.equal(place.diff()[moved], torch.tensor([0, -8, 8, -1, 1])[steps["action"][1:][moved]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "acting", "learning"),
     [
@@ -242,6 +245,7 @@ def test_what_a_finished_run_holds_and_evaluating_it_again():
     assert tiny() == outcome == result()
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_another_task_starts_from_the_saved_modules():
     tiny(f"--detector {SHIPPED / 'hunter.pt'} --pretrain-share 1")
     flags = "--pretrained run/pretrained.pt --env-id Hunter-Z1C1-v0 --run-dir next --eval-episodes 2"
@@ -266,6 +270,7 @@ def test_a_detector_leaves_the_true_grid_out_of_training(monkeypatch):
     assert focus.Player(agent, agent.task)(frames[0]).shape == (4,) and agent.model.q_head is None
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical_and_evaluation_changes_nothing(monkeypatch):
     tiny("--run-dir whole")
     advance = focus.Run.advance
@@ -284,6 +289,7 @@ def test_a_resumed_run_is_bit_identical_and_evaluation_changes_nothing(monkeypat
     assert all(result()[key] == result("whole")[key] for key in ("eval", "pretraining", "curve"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--env-id Crafter-v0", "--model flat", "--preset paper"])
 def test_other_games_and_models_train(flags):
     outcome = tiny(f"{flags} --eval-episodes 1")
@@ -316,6 +322,7 @@ def test_bad_input_is_refused_before_anything_is_written(flags, cause):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["run", "renamed"])
 def test_fine_tuning_resumes_after_its_source_is_renamed(given, monkeypatch, capsys):
     tiny()

@@ -58,6 +58,7 @@ def test_a_baselines_stopped_run_computes_what_it_did_and_resumes(script, value,
     assert [step for step, _ in curves()["losses/entropy"]] == [32, 64]
 
 
+@pytest.mark.slow
 def test_a_stopped_detector_run_resumes(capsys):
     shutil.unpack_archive(FIXTURES / "space_pretrain-stopped.zip")
     space_pretrain.main("--num-frames 500 --train-steps 150 --device cpu --run-dir run".split())

@@ -109,6 +109,7 @@ def test_a_folder_or_file_that_cannot_be_used_is_refused_with_the_cause():
         assert "not a whole .npy" in refusal(space, "--frames cut.npy")
 
 
+@pytest.mark.slow
 def test_a_detector_from_screenshots_serves_an_agent():
     Path("shots").mkdir()
     for i, frame in enumerate(hunter_env.make_envs("Hunter-Z4C4-v0", 50).reset(seed=0)[0]):

@@ -128,6 +128,7 @@ def test_the_tiles_have_the_original_games_colours():
 
 
 # The original game (github.com/albertcity/OCARL), 20,000 random episodes: mean +- standard error, and percentages.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "mean_return", "length", "cleared", "died"),
     [

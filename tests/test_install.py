@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, result
 
 
+@pytest.mark.slow
 def test_the_installed_commands_find_the_shipped_detector_and_agent():
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "results", "*.egg-info"))
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]

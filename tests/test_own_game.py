@@ -53,6 +53,7 @@ def test_a_game_that_cannot_be_played_is_named_with_the_cause(script, env_id, ca
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_in_the_missing_detector_message_leads_to_a_trained_agent():
     command, flag = re.findall("`(.*?)`", refusal(ocarl_ppo, f"{TINY} --env-id {MINIGRID}"))
     python, script, *flags = shlex.split(command)

@@ -86,6 +86,7 @@ def test_annealing_starts_at_half_way_and_the_first_update_is_on_policy():
     assert max(abs(kl) for _, kl in curves()["losses/old_approx_kl"]) < 1e-5
 
 
+@pytest.mark.slow
 def test_ocarl_learns_to_aim_from_pixels():
     flags = (
         "--preset quick --env-id Hunter-Z4C0-v0 --total-timesteps 133120 --eval-every 1e6 --eval-env-ids Hunter-Z4C0-v0"
@@ -94,12 +95,14 @@ def test_ocarl_learns_to_aim_from_pixels():
     assert score["return_mean"] > 5  # random play scores 1.3, and shooting without looking 4.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [rrl_ppo, cnn_ppo])
 def test_the_pixel_baselines_learn_to_read_a_signal(script):
     flags = "--env-id toy_games:Signal-v0 --num-envs 8 --total-timesteps 8192 --learning-rate 1e-3 --eval-episodes 100"
     assert tiny(script, flags)["eval"]["toy_games:Signal-v0"]["return_mean"] > 0.9
 
 
+@pytest.mark.slow
 def test_smorl_learns_to_aim_from_objects():
     flags = "--preset quick --env-id Hunter-Z4C0-v0 --total-timesteps 133120 --eval-every 1e6"
     score = smorl_ppo.train(smorl_ppo.parse_args(f"{flags} --eval-env-ids Hunter-Z4C0-v0".split()))["eval"]

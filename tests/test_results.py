@@ -69,6 +69,7 @@ def test_the_published_paper_run_used_todays_defaults():
         assert set(ocarl_ppo.changes(ocarl_ppo.Args(**run["args"]), ocarl_ppo.parse_args([]))) == {"total_timesteps"}
 
 
+@pytest.mark.slow
 def test_the_published_report_follows_from_the_results():
     folders = [f"results/{name}" for name in ("quick", "ablations", "paper", "crafter", "focus")]
     for path in (path for folder in folders for path in (ROOT / folder).glob("*/result.json")):

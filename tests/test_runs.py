@@ -50,6 +50,7 @@ def snapshot(folder="run"):
     return {path: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
+@pytest.mark.slow
 @every_ppo_script
 def test_what_a_finished_run_holds(script, capsys):
     tiny(script, "--env-id Hunter-Z1C0/Z0C1 --total-timesteps 150 --eval-every 64 --capture-video")
@@ -67,6 +68,7 @@ def test_what_a_finished_run_holds(script, capsys):
     assert all(word in printed for word in ("steps/s", "left", "random", "scripted")) and "\r" not in printed
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar():
     ours, theirs = pty.openpty()
     command = [sys.executable, cnn_ppo.__file__, *TINY.split()]
@@ -87,6 +89,7 @@ def test_flags_override_the_preset_and_different_runs_get_different_folders():
     assert ocarl_ppo.parse_args("--env-id Hunter-Z1C1 --device cpu --eval-episodes 5".split()).run_dir == folders[0]
 
 
+@pytest.mark.slow
 def test_evaluating_and_saving_more_often_changes_nothing_in_training():
     tiny(ocarl_ppo, "--drop-prob 0.5 --run-dir a")
     tiny(ocarl_ppo, "--drop-prob 0.5 --run-dir b --eval-every 1 --save-every 1 --capture-video")
@@ -95,6 +98,7 @@ def test_evaluating_and_saving_more_often_changes_nothing_in_training():
     assert not same(checkpoint("a")["agent"], checkpoint("c")["agent"])
 
 
+@pytest.mark.slow
 @every_ppo_script
 def test_a_resumed_run_is_bit_identical(script, monkeypatch):
     flags = "--total-timesteps 320 --save-every 96 --eval-every 128" + " --drop-prob 0.3" * (script is ocarl_ppo)
@@ -105,6 +109,7 @@ def test_a_resumed_run_is_bit_identical(script, monkeypatch):
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_a_run_survives_ctrl_c_sigterm_and_kill_9():
     flags = f"{TINY} --total-timesteps 2560 --save-every 96 --eval-every 640"
     for number, delay in ((signal.SIGINT, 0), (signal.SIGKILL, 0.013), (signal.SIGTERM, 0), (signal.SIGKILL, 0.09)):
@@ -121,6 +126,7 @@ def test_a_run_survives_ctrl_c_sigterm_and_kill_9():
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_two_processes_cannot_train_in_one_folder():
     process = start(cnn_ppo, flags := f"{TINY} --total-timesteps 1e6")
     try:
@@ -159,6 +165,7 @@ def test_a_detector_replaced_under_a_run_is_refused():
     assert "--detector mine.pt has changed" in refusal(ocarl_ppo, f"{TINY} --detector mine.pt")
 
 
+@pytest.mark.slow
 @every_ppo_script
 def test_eval_only_needs_nothing_but_the_folder_and_leaves_it_as_it_was(script):
     shutil.copy(SHIPPED / "hunter.pt", "mine.pt")
@@ -201,6 +208,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
     assert not Path("run/result.json").exists()
 
 
+@pytest.mark.slow
 def test_other_games_have_a_view_too():
     tiny(ocarl_ppo, "--env-id Crafter-v0 --eval-episodes 1 --capture-video --category-input")
     tiny(rrl_ppo, "--env-id toy_games:Counter-v0 --capture-video --run-dir other")
@@ -209,6 +217,7 @@ def test_other_games_have_a_view_too():
             assert gif.size == (600, height) and gif.n_frames > 1
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_the_run():
     process = start(cnn_ppo, f"{TINY} --total-timesteps 1e8 --save-every 1e8", preexec_fn=hear_hangups)
     assert any("steps/s" in line for line in process.stdout)
@@ -222,6 +231,7 @@ def hear_hangups():
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ctrl_c", "status"), [(True, 130), (False, 141)], ids=["tee", "head"])
 def test_a_run_whose_reader_has_gone_saves_first(ctrl_c, status):
     process = start(cnn_ppo, f"{TINY} --total-timesteps 1e8 --save-every 1e8")

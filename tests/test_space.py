@@ -130,6 +130,7 @@ def test_the_folded_layer_is_pca_then_kmeans():
     )
 
 
+@pytest.mark.slow
 def test_the_silhouette_finds_hunters_four_kinds():
     frames, _ = space.collect("Hunter-Z4C4-v0", 300, seed=0)
     assert space.cluster(shipped()[0], frames, space.Args(num_categories="auto"))["num_categories"] == 4
@@ -151,6 +152,7 @@ def test_the_shipped_hunter_detector_sees_the_true_board(task):
     assert all((kinds[grids == kind] == kind).mean() >= 0.99 for kind in np.unique(grids))
 
 
+@pytest.mark.slow
 def test_the_shipped_crafter_detector_meets_its_targets_on_new_episodes():
     (detector, names), (frames, grids) = shipped("crafter"), space.collect("Crafter-v0", 6000, seed=12345)
     scores, _ = space.score(space.label_tiles(detector, frames, 7), grids, hunter_env.CRAFTER_KINDS, len(names))
@@ -158,6 +160,7 @@ def test_the_shipped_crafter_detector_meets_its_targets_on_new_episodes():
     assert scores["recall"]["grass"] <= 0.03 and scores["ami"] >= 0.7 and len(names) == 8
 
 
+@pytest.mark.slow
 def test_a_short_pretraining_finds_the_objects_and_writes_its_files():
     space.main("--num-frames 5000 --train-steps 600 --run-dir run".split())
     found, file = result()["discovery"], torch.load("run/detector.pt", weights_only=True)
@@ -168,6 +171,7 @@ def test_a_short_pretraining_finds_the_objects_and_writes_its_files():
     assert Image.open("run/boxes.png").width > 1000 and Image.open("run/categories.png").height == 4 * 44
 
 
+@pytest.mark.slow
 def test_pretraining_resumes_exactly_and_learns_nothing_from_the_truth(monkeypatch, capsys):
     flags = "--num-frames 500 --train-steps 150 --save-every 50 --device cpu --run-dir".split()
     space.main([*flags, "whole"])
@@ -197,6 +201,7 @@ def test_a_failed_pretraining_leaves_no_detector():
     assert not Path("run/detector.pt").exists() and not Path("run/result.json").exists()
 
 
+@pytest.mark.slow
 def test_another_number_of_categories_clusters_again_and_keeps_the_earlier_detector(monkeypatch):
     flags = "--num-frames 500 --train-steps 150 --run-dir run".split()
     space.main(flags)

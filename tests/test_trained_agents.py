@@ -17,6 +17,7 @@ FRAMES = hunter_env.make_envs("Hunter-Z4C4-v0", 40).reset(seed=0)[0]
 AGENT = SHIPPED / "ocarl_ppo-agent.pt"
 
 
+@pytest.mark.slow
 @every_ppo_script
 def test_an_agent_loads_from_a_folder_or_a_file_and_acts_on_a_frame_or_a_batch(script):
     trained = tiny(script, "--greedy")
@@ -48,6 +49,7 @@ def test_the_view_works_while_gradients_are_on(script):
     assert attention.shape == (2, 4, 64, 64) and attention.sum(3) == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_shipped_agent_is_seed_1_of_the_published_runs():
     published = result(ROOT / "results/quick/Hunter-Z1C1-v0__ocarl_ppo__1")
     outcome = ocarl_ppo.train(ocarl_ppo.parse_args("--pretrained --eval-env-ids Hunter-Z4C4 --device cpu".split()))
@@ -70,6 +72,7 @@ def test_the_shipped_agent_cannot_be_given_other_settings_or_scripts():
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 @every_ppo_script
 def test_fine_tuning_starts_from_the_weights_alone_and_is_recorded(script):
     scratch = tiny(script, "--run-dir first")

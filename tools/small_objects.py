@@ -78,7 +78,7 @@ def centres_of(mask: np.ndarray) -> np.ndarray:
 
 def recall(boxes: list[np.ndarray], truth: list[dict[str, np.ndarray]]) -> dict[str, float]:
     """Kind -> the share of its objects that have a box. `boxes` holds each frame's centres (n, 2)."""
-    found = defaultdict(list)
+    found: dict[str, list[bool]] = defaultdict(list)
     for centres, objects in zip(boxes, truth, strict=True):
         for kind, places in objects.items():
             found[kind] += (np.abs(places[:, None] - centres) <= NEAR).all(2).any(1).tolist()
