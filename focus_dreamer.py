@@ -125,7 +125,16 @@ class Args:
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
 
     # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
-    FREE: ClassVar = ("device", "run_dir", "track", "wandb_", "save_every", "eval_", "capture_video", "trust_detector")
+    FREE: ClassVar[tuple[str, ...]] = (
+        "device",
+        "run_dir",
+        "track",
+        "wandb_",
+        "save_every",
+        "eval_",
+        "capture_video",
+        "trust_detector",
+    )
 
 
 PRESETS: dict[str, dict[str, Any]] = {

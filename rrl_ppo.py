@@ -114,7 +114,7 @@ class Args:
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
 
     # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
-    FREE: ClassVar = (
+    FREE: ClassVar[tuple[str, ...]] = (
         "device",
         "env_workers",
         "run_dir",

@@ -104,7 +104,7 @@ class Args:
     save_every: Count = 500  # gradient steps between checkpoints
 
     # Flags that start like this leave training as it is, and so may differ when a run is resumed.
-    FREE: ClassVar = ("device", "run_dir", "track", "wandb_", "save_every")
+    FREE: ClassVar[tuple[str, ...]] = ("device", "run_dir", "track", "wandb_", "save_every")
 
 
 RECIPES: dict[str, dict[str, Any]] = {

@@ -19,6 +19,7 @@ COMMANDS = sorted(
         for match in re.findall(
             r"python (\w+_(?:ppo|pretrain|dreamer))\.py([^`#&|;\n]*)", path.read_text().replace("\\\n", "")
         )
+        if match[0] != "my_ppo"  # test_own_idea.py makes and runs that one
     }
 )
 
@@ -39,7 +40,7 @@ def test_links_flags_and_python_examples(page):
     options = (ROOT / "benchmark.sh").read_text().split("TEXT")[1].replace("dry-run", "dry_run")
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
-    flags = {flag.replace("-", "_") for flag in re.findall(r"`--(?:no-)?([a-z-]+)", text)} - {"help", "compile"}
+    flags = {flag.replace("-", "_") for flag in re.findall(r"`--(?:no-)?([a-z\d-]+)", text)} - {"help", "compile"}
     assert [flag for flag in flags if f"    {flag}: " not in source and f"  --{flag} " not in options] == []
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, {})

@@ -2,8 +2,7 @@
 # Runs the tests with the oldest version of each package that pyproject.toml allows. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-folder=$(mktemp -d)
-trap 'rm -rf "$folder"' EXIT
+folder=$PWD/.venv/oldest # several GB, since torch comes with CUDA
 
 python3 -m venv "$folder"
 python3 - >"$folder/oldest.txt" <<'PYTHON'
