@@ -13,7 +13,7 @@ tool = runpy.run_path(ROOT / "tools/small_objects.py")
 
 
 def test_the_true_centres_are_where_the_frame_shows_the_squares():
-    frames, truth = tool["watch"]("Squares", 0, 20, thicken=False)
+    frames, truth = tool["watch"]("Squares", 0, 20)
     for frame, objects in zip(frames, truth, strict=True):
         assert [len(centres) for centres in objects.values()] == [1] * 5
         assert all(frame[int(y), int(x), 0] > 80 for ((x, y),) in objects.values())

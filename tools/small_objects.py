@@ -1,6 +1,6 @@
 """How small an object the detector finds: trains one on a game's frames, and scores it on unseen ones.
 
-pip install ale-py==0.12.1 && python tools/small_objects.py Pong --thicken --flags "--object-size 4 --sigma 0.03"
+pip install ale-py==0.12.1 && python tools/small_objects.py Freeway --pictures saturated --flags "--object-size 4"
 """
 
 import json
@@ -16,6 +16,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
+from PIL import Image, ImageEnhance
 from scipy import ndimage
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -23,6 +24,7 @@ import hunter_env
 import space_pretrain
 
 Game = Literal["Pong", "Freeway", "Squares"]
+Pictures = Literal["plain", "thickened", "saturated"]
 Scene = tuple[np.ndarray, dict[str, np.ndarray]]  # a picture, and kind -> which of its pixels show such an object
 NEAR = 3  # an object is found if a box's centre is within this many pixels of its own, both across and down
 PONG_COLOURS = {"ball": [(236, 236, 236)], "paddle": [(213, 130, 74), (92, 186, 92)]}
@@ -59,13 +61,24 @@ def atari(game: str, seed: int) -> Iterator[Scene]:
             env.reset()
 
 
-def watch(game: Game, seed: int, count: int, thicken: bool) -> tuple[np.ndarray, list[dict[str, np.ndarray]]]:
+def prepare(picture: np.ndarray, pictures: Pictures) -> np.ndarray:
+    """What a wrapper might do before the picture shrinks."""
+    if pictures == "thickened":
+        return ndimage.maximum_filter(picture, (5, 5, 1))
+    if pictures == "saturated":
+        return np.array(ImageEnhance.Color(Image.fromarray(picture)).enhance(4))
+    return picture
+
+
+def watch(
+    game: Game, seed: int, count: int, pictures: Pictures = "plain"
+) -> tuple[np.ndarray, list[dict[str, np.ndarray]]]:
     """64x64 frames, and for each the centres (n, 2) of each kind of object, as x and y."""
     frames, centres = [], []
     for _, (picture, masks) in zip(
         range(count), squares(seed) if game == "Squares" else atari(game, seed), strict=False
     ):
-        frames.append(hunter_env.to_frame(ndimage.maximum_filter(picture, (5, 5, 1)) if thicken else picture))
+        frames.append(hunter_env.to_frame(prepare(picture, pictures)))
         centres.append({kind: centres_of(mask) for kind, mask in masks.items()})
     return np.stack(frames), centres
 
@@ -88,25 +101,25 @@ def recall(boxes: list[np.ndarray], truth: list[dict[str, np.ndarray]]) -> dict[
 def main(
     game: tyro.conf.Positional[Game],
     flags: str = "",
-    thicken: bool = False,
+    pictures: Pictures = "plain",
     num_frames: int = 5000,
     out: Path = Path("runs/small-objects.json"),
 ) -> None:
-    """`flags` go to space_pretrain.py. `thicken` spreads each bright pixel over 5x5 before the picture shrinks."""
+    """`flags` go to space_pretrain.py."""
     with tempfile.TemporaryDirectory() as folder:
-        np.save(f"{folder}/frames.npy", watch(game, 1, num_frames, thicken)[0])
+        np.save(f"{folder}/frames.npy", watch(game, 1, num_frames, pictures)[0])
         args = space_pretrain.parse_args([*shlex.split(flags), "--frames", f"{folder}/frames.npy", "--run-dir", folder])
         trained = space_pretrain.train(args)
         file = space_pretrain.load(Path(folder, "detector.pt"), "detector")
     detector = space_pretrain.Detector(len(file["names"]), file["relative"])
     detector.load_state_dict(file["weights"])
 
-    unseen, truth = watch(game, 2, num_frames // 5, thicken)
+    unseen, truth = watch(game, 2, num_frames // 5, pictures)
     with torch.no_grad():
         present, centre, _, _ = detector(space_pretrain.to_images(torch.from_numpy(unseen)))
     boxes = [x[kept].numpy() for x, kept in zip(centre, present, strict=True)]
     found = {"recall": recall(boxes, truth), "boxes_per_frame": float(present.sum() / len(present))}
-    about = {"format": 1, "kind": "small-objects", "game": game, "flags": flags, "thicken": thicken}
+    about = {"format": 1, "kind": "small-objects", "game": game, "flags": flags, "pictures": pictures}
     about |= {"num_frames": num_frames, "seed": args.seed, "hardware": trained["hardware"]}
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(json.dumps(about | found, indent=1) + "\n")

@@ -198,11 +198,16 @@ def minatar() -> Rows:
 
 
 def small_objects() -> Rows:
-    yield "Game", "Flags of `space_pretrain.py`", "Share of objects found", "Boxes a frame"
+    yield "Game", "Pictures", "Flags of `space_pretrain.py`", "Share of objects found", "Boxes a frame"
     for run in results("small-objects/*.json"):
-        game = run["game"] + (", thickened" if run["thicken"] else "")
         found = ", ".join(f"{kind}: {share:.2f}" for kind, share in run["recall"].items())
-        yield game, f"`{run['flags']}`" if run["flags"] else "none", found, f"{run['boxes_per_frame']:.1f}"
+        yield (
+            run["game"],
+            run["pictures"],
+            f"`{run['flags']}`" if run["flags"] else "none",
+            found,
+            f"{run['boxes_per_frame']:.1f}",
+        )
 
 
 # ---------------------------------------------------------------------------------------------------------------- Speed
