@@ -184,6 +184,13 @@ def crafter_detector() -> Rows:
         yield kind, recall, f"{found['objects_per_frame'][kind]:.3f}", theirs
 
 
+def crafter_recipe() -> Rows:
+    yield "Method", "Seed", "Steps", "Minutes of training", "Score, last tenth", "Score, all episodes"
+    for run in results("search/*__crafter__*"):
+        scores = (f"{run['crafter'][span]['score']:.2f}" for span in ("final_window", "all"))
+        yield METHODS[run["script"]], run["args"]["seed"], f"{run['steps']:,}", minutes(run), *scores
+
+
 def minigrid() -> Rows:
     yield "Policy", "Return"
     for run in results("minigrid/*"):
@@ -233,7 +240,8 @@ def bfloat16() -> Rows:
 # ------------------------------------------------------------------------------------------------------------ The pages
 
 HUNTER_TABLES = headline, claims, paper_preset, quick_preset, hunter_detectors, learning_rates
-TABLES = {x.__name__: x for x in (*HUNTER_TABLES, crafter_detector, minigrid, minatar, small_objects, speed, bfloat16)}
+OTHER_TABLES = crafter_detector, crafter_recipe, minigrid, minatar, small_objects, speed, bfloat16
+TABLES = {table.__name__: table for table in (*HUNTER_TABLES, *OTHER_TABLES)}
 
 
 def markdown(name: str) -> str:
