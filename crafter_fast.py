@@ -182,11 +182,11 @@ def active_objects(indices: np.ndarray, x: int, y: int) -> np.ndarray:
 
 @numba.njit(cache=True)
 def semantic_map(materials: np.ndarray, indices: np.ndarray, kinds: bytearray) -> np.ndarray:
-    semantic = materials.copy()
-    for x, y in np.ndindex(SIZE, SIZE):
-        if indices[x, y]:
-            semantic[x, y] = kinds[indices[x, y]]
-    return semantic
+    semantic = materials.flatten()
+    for place, index in enumerate(indices.ravel()):
+        if index:
+            semantic[place] = kinds[index]
+    return semantic.reshape(SIZE, SIZE)
 
 
 # -------------------------------------------------------------------------------------------------------------- Drawing
@@ -245,22 +245,37 @@ def paint(
     """The frame, indexed [y, x], of the materials and sprites that are `shown`, (2, COLUMNS, ROWS), and the items."""
     tiles, items, faded, vignette = palette
     frame = np.zeros((FRAME, FRAME, 3), np.uint8)
+    painted = np.empty_like(tiles)  # without noise, a kind of tile looks the same everywhere, and so is lit only once
+    is_painted = np.zeros(tiles.shape[:2], np.bool_)
     for column, row in np.ndindex(COLUMNS, ROWS):
-        tile = tiles[shown[0, column, row], shown[1, column, row]]
-        for i, j in np.ndindex(TILE, TILE):
-            x, y = TILE * column + i, TILE * row + j
-            haze, speck = (2 * (0.5 - daylight) * vignette[x, y], noise[x, y]) if len(noise) else (0.0, 0.0)
-            r, g, b = lit(tile[i, j, 0], tile[i, j, 1], tile[i, j, 2], daylight, haze, speck, faded)
-            if asleep:
-                grey = grey_of(r, g, b)
-                r, g, b = (grey + SLEEP_TINT[0]) // 2, (grey + SLEEP_TINT[1]) // 2, (grey + SLEEP_TINT[2]) // 2
-            frame[y, x, 0], frame[y, x, 1], frame[y, x, 2] = r, g, b
+        kind = shown[0, column, row], shown[1, column, row]
+        tile, out = tiles[kind], painted[kind]
+        left, top = TILE * column, TILE * row
+        if len(noise) or not is_painted[kind]:
+            is_painted[kind] = True
+            for i, j in np.ndindex(TILE, TILE):
+                x, y = left + i, top + j
+                haze, speck = (2 * (0.5 - daylight) * vignette[x, y], noise[x, y]) if len(noise) else (0.0, 0.0)
+                r, g, b = lit(tile[i, j, 0], tile[i, j, 1], tile[i, j, 2], daylight, haze, speck, faded)
+                if asleep:
+                    grey = grey_of(r, g, b)
+                    r, g, b = (grey + SLEEP_TINT[0]) // 2, (grey + SLEEP_TINT[1]) // 2, (grey + SLEEP_TINT[2]) // 2
+                out[i, j, 0], out[i, j, 1], out[i, j, 2] = r, g, b
+        stamp(frame, out, left, top)
 
     for item, amount in enumerate(amounts):
-        for i, j, channel in np.ndindex(TILE, TILE, 3):
-            x, y = TILE * (item % COLUMNS) + i, TILE * (item // COLUMNS) + j
-            frame[TILE * ROWS + y, x, channel] = items[amount, x, y, channel]
+        left, top = TILE * (item % COLUMNS), TILE * (item // COLUMNS)
+        if amount:
+            stamp(frame, items[amount, left : left + TILE, top : top + TILE], left, TILE * ROWS + top)
     return frame
+
+
+@numba.njit(cache=True, inline="always")
+def stamp(frame: np.ndarray, tile: np.ndarray, left: int, top: int) -> None:
+    for j in range(TILE):
+        for i in range(TILE):
+            for channel in range(3):
+                frame[top + j, left + i, channel] = tile[i, j, channel]
 
 
 @numba.njit(cache=True)
@@ -320,6 +335,10 @@ class Game(crafter.Env):
 
     def semantic(self) -> np.ndarray:
         return semantic_map(self._world._mat_map, self._world._obj_map, self._world.kinds)
+
+    def _update_time(self) -> None:
+        super()._update_time()
+        self._world.daylight = float(self._world.daylight)  # the balancing does a hundred sums with it
 
     def _obs(self) -> np.ndarray:
         world, player = self._world, self._player

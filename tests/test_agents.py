@@ -103,6 +103,7 @@ def test_objects_are_dropped_at_the_rate_asked_for():
     assert (thinned > 0).sum() / (whole > 0).sum() == pytest.approx(0.75, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_disabled_module_is_the_backgrounds_by_name_or_by_number():
     tiny(ocarl_ppo)
     plain = agent_of(ocarl_ppo, "--eval-only --run-dir run")
@@ -117,6 +118,7 @@ def test_a_disabled_module_is_the_backgrounds_by_name_or_by_number():
         assert not torch.allclose(agent(*inputs)[1], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [ocarl_ppo, smorl_ppo])
 def test_the_detector_is_frozen_deterministic_and_run_once_a_frame(script, monkeypatch):
     agent, frames, looked = agent_of(script), frames_of(), []

@@ -19,6 +19,7 @@ from helpers import SHIPPED, TINY, every_ppo_script, refusal, tiny
 COUNTS = "total-timesteps num-envs num-steps num-minibatches update-epochs save-every eval-every eval-episodes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -109,6 +110,7 @@ def test_a_bad_detector_or_checkpoint_is_named_and_left_alone(damage):
     assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_bad_result_is_named():
     outcome = tiny(ocarl_ppo)
     for text, cause in ((json.dumps(outcome)[:99], "cut short"), ("[]", "not a result"), ('{"format": 2}', "newer")):
@@ -116,6 +118,7 @@ def test_a_bad_result_is_named():
         assert cause in refusal(ocarl_ppo, TINY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [ocarl_ppo, smorl_ppo])
 def test_a_detector_must_exist_be_a_detector_and_fit_the_game(script):
     tiny(script, "--run-dir other")

@@ -25,12 +25,14 @@ def test_shots_are_told_from_moves(action, shots):
     assert found["shots"] == shots and (found["zombies_shot"] > 0) == shots and found["labelled_right"] == 1
 
 
+@pytest.mark.slow
 def test_dropped_objects_are_wrong_labels():
     tiny(ocarl_ppo, "--drop-prob 1")
     main(Path("run"), ("Hunter-Z1C1-v0",), episodes=2)
     assert json.loads(Path("runs/behaviour/run.json").read_text())["tasks"]["Hunter-Z1C1-v0"]["labelled_right"] == 0
 
 
+@pytest.mark.slow
 def test_another_game_is_refused():
     tiny(ocarl_ppo)
     with pytest.raises(SystemExit, match="Crafter-v0"):

@@ -23,6 +23,7 @@ def test_reference_returns_are_those_of_evaluate(task, episodes):
         hunter_env.reference_returns(task, 0)
 
 
+@pytest.mark.slow
 def test_evaluation_starts_from_fixed_boards_that_differ_from_each_other_and_from_training():
     def first_frames():
         seen = []
@@ -39,6 +40,7 @@ def test_a_game_without_an_end_is_cut_off(monkeypatch):
     assert evaluate(random_policy(2), "toy_games:Endless-v0", 1)["return_mean"] == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "best"), [("Z1C0-Z0C1", 6), ("Z1C1", 7), ("Z4C0", 9), ("Z0C4", 9), ("Z4C4", 13)])
 def test_the_scripted_policy_is_near_the_maximum(task, best):
     score = evaluate(scripted_policy, f"Hunter-{task}-v0")

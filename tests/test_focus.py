@@ -96,6 +96,7 @@ def test_lambda_returns_equal_a_hand_calculation():
     assert focus.lambda_returns(rewards, discounts, values, 0.75)[:, 0].tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @every_model
 @pytest.mark.parametrize("restarts", [True, False])
 def test_the_state_resets_inside_a_window(model, restarts):
@@ -186,6 +187,7 @@ def test_the_model_learns_the_masks():
     assert scores["repeated_5"]["wall"]["mean"] == 1 and scores["repeated_5"]["hunter"]["mean"] < 0.5
 
 
+@pytest.mark.slow
 def test_the_replay_holds_what_happened_and_starts_afresh_for_fine_tuning(monkeypatch):
     emptied, clear = [], focus.Replay.clear
     monkeypatch.setattr(focus.Replay, "clear", lambda self: (emptied.append(copy.deepcopy(self)), clear(self)))
@@ -235,6 +237,7 @@ def test_who_acts_and_who_learns_in_each_phase(method, acting, learning, monkeyp
     assert Path("run/pretrained.pt").exists() == bool(outcome["pretraining"]) == (method != "dreamer")
 
 
+@pytest.mark.slow
 def test_what_a_finished_run_holds_and_evaluating_it_again():
     outcome = tiny("--capture-video")
     assert (outcome["format"], outcome["steps"], outcome["pretraining"]["steps"]) == (1, 64, 32)

@@ -41,12 +41,14 @@ def test_the_checkpoints_agent_computes_what_it_did(run):
     assert agent(*agent.perceive(FRAMES))[1].item() == pytest.approx(3.2491, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_checkpoint_resumes(run, capsys):
     run("checkpoint.pt")
     ocarl_ppo.main(FLAGS.split())
     assert "Resuming at step 32" in capsys.readouterr().out and checkpoint()["step"] == result()["steps"] == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "value"), [(rrl_ppo, 0.12144), (smorl_ppo, 0.26832), (cnn_ppo, -0.02581)])
 def test_a_baselines_stopped_run_computes_what_it_did_and_resumes(script, value, capsys):
     shutil.unpack_archive(FIXTURES / f"{script.SCRIPT}-stopped.zip")
@@ -71,6 +73,7 @@ def test_the_result_marks_its_run_as_finished(run):
     assert ocarl_ppo.train(ocarl_ppo.parse_args(FLAGS.split())) == result(FIXTURES)
 
 
+@pytest.mark.slow
 def test_the_focus_checkpoint_resumes_with_its_replay(run, capsys):
     Path(run("focus-checkpoint.pt")).rename("run/checkpoint.pt")
     focus_dreamer.train(focus_dreamer.Args(**checkpoint()["args"]))

@@ -20,6 +20,7 @@ def train_on(name, flags=""):
     return outcome, outcome["eval"][f"odd_games:{name}-v1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["NarrowSeed", "OneLibrary", "ArrayPay", "Painted", "Stack", "DrawnStack"])
 def test_it_trains_and_its_return_is_right(name):
     outcome, score = train_on(name, "--eval-every 32 --seed 2147483647")

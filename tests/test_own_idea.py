@@ -47,6 +47,7 @@ def test_an_edited_script_says_that_its_finished_run_is_the_old_codes(edit, caps
     assert re.search("my_ppo.py has changed.*--exp-name", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_a_run_opens_after_one_of_its_flags_is_removed(edit, capsys):
     trained = tiny(edit(SEED_FLAG, f"    extra_layers: int = 0\n{SEED_FLAG}"), "--extra-layers 2")
     script = edit()
@@ -54,6 +55,7 @@ def test_a_run_opens_after_one_of_its_flags_is_removed(edit, capsys):
     assert "--extra-layers 2" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_runs_from_before_a_new_flag_share_a_row_with_those_at_its_default(edit):
     tiny(edit(), "--run-dir runs/1")
     script = edit(SEED_FLAG, f"    extra_layers: int = 0\n{SEED_FLAG}")

@@ -78,6 +78,7 @@ def test_a_time_limit_and_the_end_of_a_rollout_bootstrap_from_the_right_state(en
     assert (rewards, values, done) == ([1, 1, last_reward, 1], [10, 11, 12, 10, 11], [False, False, True, False])
 
 
+@pytest.mark.slow
 def test_annealing_starts_at_half_way_and_the_first_update_is_on_policy():
     tiny(ocarl_ppo, "--total-timesteps 256 --learning-rate 0.004 --update-epochs 1 --num-minibatches 1")
     rates = [rate for _, rate in curves()["charts/learning_rate"]]

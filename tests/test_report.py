@@ -61,6 +61,7 @@ def test_the_interquartile_mean_is_of_normalised_returns_and_needs_every_task():
     assert "| OCARL | 0.50 | 0.50 | - | 8 |" in table and "RRL" not in table  # the middle half is 4, 5, 6 and 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [9, 10])
 def test_the_interquartile_mean_stands_beside_the_mean_and_has_an_interval_from_ten_seeds_on(seeds):
     for seed in range(seeds):
@@ -86,6 +87,7 @@ def test_the_bootstrap_keeps_each_tasks_share(seed):
     assert mean == low == high == pytest.approx(np.sort(scores)[1:3].mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other",
     [
@@ -135,6 +137,7 @@ def test_the_ablations_get_their_tables_and_every_figure_exists():
     assert len(set(figures)) == 4 and all(Image.open(Path("out", name)).width > 500 for name in figures)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
@@ -206,6 +209,7 @@ def test_a_script_of_ones_own_gets_a_row_a_colour_and_a_curve(monkeypatch):
     assert figures[0].axes[0].get_legend_handles_labels()[1][:3] == ["OCARL", "'_other'", "my_ppo"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "in_markdown", "in_a_spreadsheet"),
     [

@@ -21,6 +21,7 @@ def results(pattern):
     return tables["results"](pattern)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", tables["PAGES"], ids=lambda page: page.name)
 def test_the_tables_are_current(page):
     assert tables["rewritten"](page.read_text()) == page.read_text(), "run python tools/tables.py"
@@ -54,6 +55,7 @@ def test_a_baseline_uses_the_learning_rate_that_won_its_search(script):
     assert script.PRESETS["quick"]["learning_rate"] == best["args"]["learning_rate"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["quick", "ablations", "crafter", "minigrid", "minatar", "focus"])
 def test_the_published_runs_used_todays_quick_preset(folder):
     for run in results(f"{folder}/*/result.json"):

@@ -137,6 +137,7 @@ def test_two_processes_cannot_train_in_one_folder():
         process.communicate()
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_so_even_without_its_checkpoint(capsys):
     first, before = tiny(ocarl_ppo), snapshot()
     assert tiny(ocarl_ppo) == first and snapshot() == before and "is finished" in capsys.readouterr().out
@@ -144,6 +145,7 @@ def test_a_finished_run_says_so_even_without_its_checkpoint(capsys):
     assert tiny(ocarl_ppo) == first and not Path("run/checkpoint.pt").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", [False, True])
 def test_changed_settings_and_other_scripts_are_refused_by_name(finished, monkeypatch):
     tiny(ocarl_ppo) if finished else crash(ocarl_ppo, TINY, 32, monkeypatch)
@@ -158,6 +160,7 @@ def test_changed_settings_and_other_scripts_are_refused_by_name(finished, monkey
     assert snapshot() == before
 
 
+@pytest.mark.slow
 def test_a_detector_replaced_under_a_run_is_refused():
     shutil.copy(SHIPPED / "hunter.pt", "mine.pt")
     tiny(ocarl_ppo, "--detector mine.pt")
@@ -179,6 +182,7 @@ def test_eval_only_needs_nothing_but_the_folder_and_leaves_it_as_it_was(script):
     assert len(list(Path("moved/eval").glob("*/result.json"))) == 2 and snapshot("moved") == before
 
 
+@pytest.mark.slow
 def test_eval_only_records_the_disabled_module():
     tiny(ocarl_ppo)
     for name in ("zombie", "cow"):
@@ -189,6 +193,7 @@ def test_eval_only_records_the_disabled_module():
     assert "--eval-only" in refusal(ocarl_ppo, f"{TINY} --run-dir new --disable-module cow")
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -248,5 +253,6 @@ def test_a_run_trains_in_a_thread():
     assert result()["steps"] == 64
 
 
+@pytest.mark.slow
 def test_a_result_names_its_detector():
     assert tiny(ocarl_ppo)["detector_id"] == ocarl_ppo.load(SHIPPED / "hunter.pt", "detector")["id"]

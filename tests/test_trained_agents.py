@@ -42,6 +42,7 @@ def test_anything_but_frames_is_refused(frames):
         ocarl_ppo.load_agent(AGENT).act(frames)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [ocarl_ppo, rrl_ppo])
 def test_the_view_works_while_gradients_are_on(script):
     tiny(script)
@@ -84,6 +85,7 @@ def test_fine_tuning_starts_from_the_weights_alone_and_is_recorded(script):
     assert scratch["started_from"] is None and tuned["steps"] == 64
 
 
+@pytest.mark.slow
 def test_fine_tuning_resumes_exactly_after_its_source_has_gone(monkeypatch):
     shutil.copy(AGENT, "source.pt")
     flags = "--init-from source.pt --save-every 32"
