@@ -124,10 +124,13 @@ class Args:
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
 
+    preset_values: tyro.conf.Suppress[dict[str, Any] | None] = None  # not a flag: a run keeps the preset it began with
+
     # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
     FREE: ClassVar[tuple[str, ...]] = (
         "device",
         "run_dir",
+        "preset_",
         "track",
         "wandb_",
         "save_every",
@@ -1406,6 +1409,29 @@ def load(path: Path, kind: str) -> dict[str, Any]:
 
 # ---------------------------------------------------------------------------------------------------------------- Flags
 
+FIRST_PRESETS: dict[str, dict[str, Any]] = {  # as at commit 5060b85, whose files have no `preset_values`
+    "quick": {
+        "model": "grid",
+        "total_timesteps": 64_000,
+        "pretrain_share": 0.7,
+        "warmup_share": 0.4,
+        "learning_starts": 1024,
+        "train_frequency": 16,
+        "num_envs": 16,
+        "batch_size": 8,
+        "batch_length": 8,
+        "num_starts": 64,
+        "horizon": 4,
+        "learning_rate": 3e-3,
+        "policy_lr": 2e-3,
+        "gamma": 0.9,
+        "gae_lambda": 0.6,
+        "ent_coef": 0.015,
+        "head_coef": 40.0,
+        "eval_every": 6400,
+    },
+}
+
 
 def pick_device(name: str) -> torch.device:
     at_hand = []  # best first
@@ -1494,15 +1520,53 @@ def fine_tuning_defaults(argv: list[str] | None, source: str, run_dir: str) -> A
     return replace(base, total_timesteps=total - pretraining or total, pretrain_share=0.0, warmup_share=0.0)
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
-    """Flags override the preset or, with --pretrained or --eval-only, the saved settings."""
-    given = read_flags(argv, Args())
-    base = Args(preset=given.preset, **PRESETS[given.preset])
+def apply_preset(argv: list[str] | None, preset: Any, values: dict[str, Any]) -> Args:
+    """The flags, over a preset with these values or over the settings in --pretrained."""
+    base = Args(preset=preset, preset_values=values, **values)
+    given = read_flags(argv, base)
     if given.pretrained and not given.eval_only:
         base = fine_tuning_defaults(argv, given.pretrained, given.run_dir)
     args = read_flags(argv, base)
     args.env_id = hunter_env.canonical_id(args.env_id)
     args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, args.preset, args.seed)
+    return args
+
+
+def begun_with(folder: str) -> Args | None:
+    """The settings of the run in a folder, if it holds one."""
+    for path in (Path(folder, "result.json"), Path(folder, "checkpoint.pt")):
+        if path.exists():
+            return stored_args(load(path, path.stem))
+    return None
+
+
+def continues(args: Args) -> bool:
+    """Whether the run's folder holds a run with these settings."""
+    stored = begun_with(args.run_dir)
+    return stored is not None and all(has_moved(args, name, old) for name, old in changes(stored, args).items())
+
+
+def keep_begun_preset(argv: list[str] | None, today: Args) -> Args:
+    """`today`, unless the same command began a run when its preset had other values: then that run's settings."""
+    stored = begun_with(today.run_dir)
+    for values in (stored and stored.preset_values, FIRST_PRESETS.get(today.preset)):
+        if values is None or values == today.preset_values or not values.keys() <= vars(today).keys():
+            continue
+        args = apply_preset(argv, today.preset, values)
+        if changes(args, today) and continues(args) and not continues(today):
+            kept = ", ".join(f"{flag(name)} {old}" for name, old in changes(args, today).items())
+            hunter_env.warn(
+                f"--preset {args.preset} has changed since {args.run_dir} began, and that run keeps {kept}. "
+                "For today's values, name a new run with --exp-name (or another --run-dir)."
+            )
+            return args
+    return today
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Flags override the preset or, with --pretrained or --eval-only, the saved settings."""
+    preset = read_flags(argv, Args()).preset
+    args = keep_begun_preset(argv, apply_preset(argv, preset, PRESETS[preset]))
     if args.eval_only:
         saved = stored_args(load(checkpoint_path(args), "checkpoint"))
         args = read_flags(argv, replace(saved, run_dir=args.run_dir, device="auto", capture_video=False, track=False))

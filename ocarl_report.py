@@ -40,7 +40,7 @@ SPARE_COLOURS: tuple[str, ...] = ("#6a3d9a", "#e69f00", "#17becf", "#e7298a", "#
 SPARE_COLOURS += tuple(to_hex(colour) for colour in matplotlib.colormaps["tab20b"](range(20)))
 TEST_TASK = "Hunter-Z4C4-v0"
 FREE: tuple[str, ...] = ("env_id", "seed", "device", "run_dir", "save_every", "eval_", "capture_video")  # not settings
-FREE += ("disable_module", "track", "wandb_", "trust_detector", "init_from", "env_workers")
+FREE += ("disable_module", "track", "wandb_", "trust_detector", "init_from", "env_workers", "preset_")
 NAMED = ("ocap", "ocmr", "drop_prob", "method", "masks", "exp_name", "greedy")  # settings that a label spells out
 IQM_SEEDS = 10  # with fewer seeds a task, the bootstrap's 95% interval is too narrow
 

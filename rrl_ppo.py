@@ -113,11 +113,14 @@ class Args:
     greedy: bool = False  # evaluate with the likeliest action, not a sampled one
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
 
+    preset_values: tyro.conf.Suppress[dict[str, Any] | None] = None  # not a flag: a run keeps the preset it began with
+
     # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
     FREE: ClassVar[tuple[str, ...]] = (
         "device",
         "env_workers",
         "run_dir",
+        "preset_",
         "track",
         "wandb_",
         "save_every",
@@ -1004,6 +1007,24 @@ def load(path: Path, kind: str) -> dict[str, Any]:
 
 # ---------------------------------------------------------------------------------------------------------------- Flags
 
+FIRST_PRESETS: dict[str, dict[str, Any]] = {  # as at commit 5060b85, whose files have no `preset_values`
+    "quick": {
+        "encoder": "patch",
+        "total_timesteps": 614_400,
+        "learning_rate": 5e-4,
+        "anneal_lr": True,
+        "num_envs": 32,
+        "num_steps": 32,
+        "gamma": 0.98,
+        "gae_lambda": 0.85,
+        "num_minibatches": 16,
+        "update_epochs": 1,
+        "ent_coef": 0.02,
+        "vf_coef": 0.1,
+        "eval_every": 61_440,
+    },
+}
+
 
 def pick_device(name: str) -> torch.device:
     at_hand = []  # best first
@@ -1070,15 +1091,52 @@ def read_flags(argv: list[str] | None, defaults: Args) -> Args:
     return args
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
-    """Flags override the preset or, with --eval-only, the checkpoint's settings."""
-    preset = read_flags(argv, Args()).preset
-    base = Args(preset=preset, **PRESETS[preset])
+def apply_preset(argv: list[str] | None, preset: Any, values: dict[str, Any]) -> Args:
+    """The flags, over a preset with these values."""
+    base = Args(preset=preset, preset_values=values, **values)
     args = read_flags(argv, base)
     args.env_id = hunter_env.canonical_id(args.env_id)
     if args.pretrained:
         args.eval_only, args.run_dir = True, args.run_dir or "runs/pretrained"
     args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, preset, args.seed)
+    return args
+
+
+def begun_with(folder: str) -> Args | None:
+    """The settings of the run in a folder, if it holds one."""
+    for path in (Path(folder, "result.json"), Path(folder, "checkpoint.pt")):
+        if path.exists():
+            return stored_args(load(path, path.stem))
+    return None
+
+
+def continues(args: Args) -> bool:
+    """Whether the run's folder holds a run with these settings."""
+    stored = begun_with(args.run_dir)
+    return stored is not None and all(has_moved(args, name, old) for name, old in changes(stored, args).items())
+
+
+def keep_begun_preset(argv: list[str] | None, today: Args) -> Args:
+    """`today`, unless the same command began a run when its preset had other values: then that run's settings."""
+    stored = begun_with(today.run_dir)
+    for values in (stored and stored.preset_values, FIRST_PRESETS.get(today.preset)):
+        if values is None or values == today.preset_values or not values.keys() <= vars(today).keys():
+            continue
+        args = apply_preset(argv, today.preset, values)
+        if changes(args, today) and continues(args) and not continues(today):
+            kept = ", ".join(f"{flag(name)} {old}" for name, old in changes(args, today).items())
+            hunter_env.warn(
+                f"--preset {args.preset} has changed since {args.run_dir} began, and that run keeps {kept}. "
+                "For today's values, name a new run with --exp-name (or another --run-dir)."
+            )
+            return args
+    return today
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Flags override the preset or, with --eval-only, the checkpoint's settings."""
+    preset = read_flags(argv, Args()).preset
+    args = keep_begun_preset(argv, apply_preset(argv, preset, PRESETS[preset]))
     if args.eval_only:
         saved = stored_args(load(checkpoint_path(args), "checkpoint"))
         saved = replace(saved, run_dir=args.run_dir, device="auto", eval_only=True, capture_video=False, track=False)

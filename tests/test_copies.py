@@ -32,8 +32,8 @@ def definitions(script):
 
 @pytest.mark.parametrize(("a", "b"), list(itertools.combinations(SCRIPTS, 2)), ids=lambda script: script.SCRIPT)
 def test_same_name_same_text(a, b):
-    own = {"Args", "train", "parse_args"} if b is space_pretrain else {"Args", "PRESETS", "Agent"}
-    own |= {"train", "parse_args", "evaluate", "checkpoint_path"} if b is focus_dreamer else set()
+    own = {"Args", "train", "parse_args"} if b is space_pretrain else {"Args", "PRESETS", "FIRST_PRESETS", "Agent"}
+    own |= {"train", "parse_args", "apply_preset", "evaluate", "checkpoint_path"} if b is focus_dreamer else set()
     ours, theirs = definitions(a), definitions(b)
     shared = sorted(ours.keys() & theirs.keys() - own)
     assert {"Run", "store", "main"} <= set(shared)
@@ -48,7 +48,8 @@ def test_a_shared_flag_has_one_default_and_the_presets_differ_in_the_learning_ra
     for a, b in itertools.combinations(PPO_SCRIPTS, 2):
         for preset, free in {"paper": set(), "quick": {"learning_rate"}, "crafter": {"learning_rate"}}.items():
             ours, theirs = (vars(script.parse_args(["--preset", preset])) for script in (a, b))
-            assert {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]} <= free | {"run_dir"}
+            differing = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
+            assert differing <= free | {"run_dir", "preset_values"}
 
 
 @every_script
@@ -59,7 +60,7 @@ def test_no_script_carries_a_flag_or_a_definition_that_it_does_not_use(script):
     }
     used.add("load_agent")  # for users
     assert [name for name in definitions(script) if name.isidentifier() and name not in used] == []
-    assert [name for name in vars(script.Args()) if not re.search(rf"args\.{name}\b", text)] == []
+    assert [name for name in vars(script.Args()) if not re.search(rf"(args|today)\.{name}\b", text)] == []
 
 
 @pytest.mark.slow

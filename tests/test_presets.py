@@ -1,0 +1,57 @@
+"""A begun run keeps its settings when its preset changes."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import cnn_ppo
+import focus_dreamer
+import ocarl_ppo
+from helpers import PPO_SCRIPTS, ROOT, TINY, TINY_FOCUS, checkpoint, crash, refusal, result, same, tiny
+
+pytestmark = pytest.mark.slow
+ANYWHERE = TINY.replace(" --run-dir run", "")
+
+
+def retune(script, monkeypatch, **values):
+    monkeypatch.setitem(script.PRESETS, "quick", script.PRESETS["quick"] | values)
+
+
+@pytest.mark.parametrize("script", [*PPO_SCRIPTS, focus_dreamer], ids=lambda script: script.SCRIPT)
+def test_a_stopped_run_ends_as_if_its_preset_had_stayed(script, monkeypatch, capsys):
+    flags = f"{TINY_FOCUS if script is focus_dreamer else TINY} --save-every 16"
+    script.main(f"{flags} --run-dir whole".split())
+    crash(script, flags, 32, monkeypatch)
+    retune(script, monkeypatch, gamma=0.5, max_grad_norm=0.1)  # one value changes, and one is new to the preset
+    script.main(flags.split())
+    assert same(checkpoint()["agent"], checkpoint("whole")["agent"])
+    assert f"keeps --gamma {result('whole')['args']['gamma']}" in capsys.readouterr().err
+
+    retune(script, monkeypatch, gamma=0.6)
+    assert script.train(script.parse_args(flags.split())) == result()
+    assert script.parse_args(f"{flags} --run-dir new".split()).gamma == 0.6
+
+
+def test_a_flag_that_differs_from_the_begun_run_is_still_refused(monkeypatch):
+    tiny(cnn_ppo, "--gae-lambda 0.7")
+    retune(cnn_ppo, monkeypatch, gamma=0.5)
+    assert "--gae-lambda 0.7" in refusal(cnn_ppo, TINY)
+    assert "(not 0.5)" in refusal(cnn_ppo, f"{TINY} --gae-lambda 0.7 --gamma 0.5")
+
+
+@pytest.mark.parametrize("gamma", ["", "--gamma 0.5", f"--gamma {cnn_ppo.FIRST_PRESETS['quick']['gamma']}"])
+def test_the_same_command_finds_its_folder_whichever_flags_now_equal_the_preset(gamma, monkeypatch):
+    monkeypatch.setitem(cnn_ppo.PRESETS, "quick", cnn_ppo.FIRST_PRESETS["quick"])
+    began = cnn_ppo.train(cnn_ppo.parse_args(f"{ANYWHERE} {gamma}".split()))
+    retune(cnn_ppo, monkeypatch, gamma=0.5, ent_coef=0.3)
+    assert cnn_ppo.train(cnn_ppo.parse_args(f"{ANYWHERE} {gamma}".split())) == began
+    assert len(list(Path("runs").iterdir())) == 1
+
+
+def test_a_checkpoint_that_does_not_record_its_preset_keeps_it_too(monkeypatch):
+    Path("run").mkdir()
+    shutil.copy(ROOT / "tests/fixtures/format1/checkpoint.pt", "run")
+    assert "preset_values" not in checkpoint()["args"]
+    retune(ocarl_ppo, monkeypatch, ent_coef=0.3)
+    assert tiny(ocarl_ppo)["args"]["ent_coef"] == 0.02
