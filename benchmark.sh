@@ -12,7 +12,7 @@ Suites:
   quick       (default) 4 methods x the paper's 4 Hunter tasks x 3 seeds, quick preset
   ablations   Fig. 6, Fig. 7 and Table 2, quick preset; shares the full method's runs with `quick`
   paper       both of those with the paper's preset and 12 seeds
-  crafter     OCARL, RRL, SMORL and random play: 307,200 steps, 2 seeds (with --preset crafter: 1M, 3; paper: 25M, 12)
+  crafter     4 methods, 2 ablations and random play: crafter preset, 1M steps, 3 seeds (--preset paper: 25M, 12)
   focus       FOCUS, its baselines, and OCARL at equal steps; 2 seeds
   smoke       every script and the report, for a moment each
 
@@ -146,10 +146,12 @@ case ${suite:=quick} in
   ablations) default_methods="ocarl $ablations" ;;
   paper) default_methods=$known preset=${preset:-paper} default_seeds=1-12 ;;
   crafter)
-    default_methods="ocarl rrl smorl random" known="$comparison random" default_tasks=Crafter-v0
-    default_seeds=1-2 default_steps=307200
-    [ "$preset" != paper ] || default_seeds=1-12 default_steps=25000000
-    [ "$preset" != crafter ] || default_seeds=1-3 default_steps=1000000
+    known="$comparison no-ocap no-ocmr random" default_tasks=Crafter-v0
+    case ${preset:=crafter} in
+      paper) default_methods="ocarl rrl smorl random" default_seeds=1-12 default_steps=25000000 ;;
+      quick) default_methods="ocarl rrl smorl random" default_seeds=1-2 default_steps=307200 ;;
+      *) default_methods=$known default_steps=1000000 ;;
+    esac
     ;;
   focus)
     default_methods="focus detector random dreamer ocarl" known=$default_methods default_tasks=Z4C4
@@ -330,7 +332,7 @@ for seed in $all_seeds; do # seed by seed, so that an early stop leaves a whole 
         random:* | dreamer:*)
           if [ "$suite" = focus ]; then
             training focus_dreamer "$method" --method "$method" && add
-          elif [ -z "$have_random" ]; then # one seed of it is plenty
+          elif [ -z "$have_random" ] || [ "$preset" = crafter ]; then # beside the other presets, one seed is plenty
             training crafter_random '' && have_random=1
             chain="step $(quoted "$folder" "$python" "$here/tools/crafter_random.py" --seed "$seed" \
               --total-timesteps "$steps" --run-dir "$folder")" && add

@@ -80,8 +80,8 @@ def test_the_default_is_the_quick_comparison_seed_by_seed():
     [
         ("ablations", 3 * (4 + 6 + 4), "quick", 614_400),
         ("paper", 12 * (16 + 6 + 4), "paper", 5_000_000),
-        ("crafter", 6, "quick", 307_200),
-        ("crafter --preset crafter", 9, "crafter", 1_000_000),
+        ("crafter", 3 * 6, "crafter", 1_000_000),
+        ("crafter --preset quick", 6, "quick", 307_200),
         ("crafter --preset paper", 36, "paper", 25_000_000),
         ("focus", 10, "quick", importlib.import_module("focus_dreamer").PRESETS["quick"]["total_timesteps"]),
         ("--methods 'rrl cnn' --tasks Z2C2,Hunter-Z1C0/Z0C1 --seeds 4,08-9,4 --steps=1e5", 12, "quick", 100_000),
