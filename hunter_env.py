@@ -354,6 +354,15 @@ def count_interactions(policy: Policy, env_id: str, episodes: int, watch: Watche
     return {name: total / episodes for name, total in totals.items()}
 
 
+def _shots_beside_cows(frames: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """Of these steps: how many shoot a zombie while a cow is on the board, and how many could have."""
+    cells = read_grids(frames).reshape(-1, CELLS)
+    in_line = (RAYS[(cells == HUNTER).argmax(1)] & (cells == ZOMBIE)[:, None]).any(2)  # (N, direction)
+    chances = in_line & (cells == COW).any(1, keepdims=True)
+    shots = actions[:, None] == SHOOT + np.arange(4)
+    return np.array([(chances & shots).sum(), chances.any(1).sum()])
+
+
 def overlap(guess: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> Info:
     """Kind -> the intersection over union of Hunter grids (T, N, 8, 8), pooled, with its standard error over the N."""
     scores: Info = {}
@@ -794,6 +803,7 @@ class Game:
     batch: int = 25  # episodes evaluated side by side
     filmed: int = 2  # episodes in a GIF
     can_be_cleared: bool = False
+    shots: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None  # frames, actions -> taken and possible
     has_achievements: bool = False
     replayable: bool = False  # its envs have a `progress`, from which an open episode can be played again
     whose_attention: str = "mean"  # what a video shows of it: (T, heads, cells, cells) -> (T, heads, cells)
@@ -811,6 +821,7 @@ HUNTER_GAME = Game(
     batch=HUNTER_BATCH,
     filmed=5,
     can_be_cleared=True,
+    shots=_shots_beside_cows,
     whose_attention="hunter's",
     attention=_hunters_attention,
 )
@@ -943,7 +954,7 @@ def evaluate(
     Each env plays exactly one episode; taking the first to finish would favour short ones. The policy is shown the
     frames of the envs still playing. `watch` is told of each of their steps, so a policy with memory can drop the
     rows that ended. `gif` and `view` are handed to a `Film`. Episodes that reach EVAL_MAX_STEPS are cut there, and
-    counted in `cut_episodes`.
+    counted in `cut_episodes`. Where a zombie stood in line beside a cow, `shot_rate` says how often it was shot.
     """
     if gif:
         film = Film(env_id, watch)
@@ -956,7 +967,7 @@ def evaluate(
     if episodes < 1:
         raise GameError(f"episodes must be at least 1, not {episodes}")
     returns, cleared = np.zeros(episodes), np.zeros(episodes, bool)
-    cut = 0
+    cut, shots = 0, np.zeros(2, int)
     for first in range(0, episodes, game.batch):
         count = min(game.batch, episodes - first)
         these = slice(first, first + count)
@@ -966,6 +977,8 @@ def evaluate(
             for step in range(1, 1 + EVAL_MAX_STEPS):
                 before = frames[playing]
                 actions[playing] = policy(before)
+                if game.shots:
+                    shots += game.shots(before, actions[playing])
                 frames, rewards, terminated, truncated, info = envs.step(actions)
                 done = terminated | truncated
                 returns[these] += playing * rewards
@@ -984,6 +997,8 @@ def evaluate(
         "episodes": episodes,
         "clear_rate": float(cleared.mean()) if game.can_be_cleared else None,
     }
+    if shots[1]:
+        score["shot_rate"] = float(shots[0] / shots[1])
     if cut:
         warn(f"Evaluation cut {cut} episodes of {env_id} at {EVAL_MAX_STEPS:,} steps: later rewards are missing.")
         score["cut_episodes"] = cut

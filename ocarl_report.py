@@ -16,7 +16,7 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,6 +96,12 @@ class Run:
         """Step -> return, in training or in the evaluations on a task."""
         return dict((self.get("eval_curves", tested_on) if tested_on else self.get("curve")) or ())
 
+    def follows_preset(self) -> bool:
+        """Whether every setting that its name leaves out is its preset's. Results from commit 5060b85 do not say."""
+        usual = (self.get("defaults") or {}) | (self.args.get("preset_values") or {})
+        ours = {name: x for name, x in self.settings.items() if name not in (*NAMED, "preset", "total_timesteps")}
+        return bool(usual) and all(usual.get(name, x) == x for name, x in ours.items())
+
     def name(self) -> str:
         name = {"dreamer": "Dreamer", "random": "FOCUS exploring at random"}.get(self.args.get("method"))
         name = name or METHODS.get(self.script, self.script)
@@ -131,6 +137,7 @@ def read_run(path: Path) -> Run | None:
         curves = [] if run.question else [result["curve"], *result.get("eval_curves", {}).values()]
         numbers = [run.seed, run.steps, run.dropped, *(score["return_mean"] for score in result["eval"].values())]
         numbers += [x for curve in curves for point in curve for x in (point[0], point[1])]
+        numbers += [score.get("shot_rate", 0) for score in result["eval"].values()]
         for span in result.get("crafter", {}).values():
             if span["episodes"]:
                 numbers += [span["return_mean"], span["score"], *span["success_rates"].values()]
@@ -588,6 +595,8 @@ def focus(section: Section, task: str, runs: list[Run]) -> None:
 
 def fill(section: Section) -> None:
     describe(section)
+    if hunter_env.is_hunter(section.runs[0].task):
+        claims(section)
     trained = [run for run in section.runs if not run.question]
     whole = [run for run in trained if not (run.ablated or run.dropped)]
     model_free = [run for run in whole if run.script != "focus_dreamer" and not run.get("crafter")]
@@ -610,7 +619,227 @@ def fill(section: Section) -> None:
     disabled_modules(section, [run for run in section.runs if run.question])
 
 
+# --------------------------------------------------------------------------------------------------- The paper's claims
+
+HOLDS, CANNOT_TELL, FAILS = "holds", "cannot tell", "does not hold"
+MIXED_TASKS = ("Hunter-Z1C0-Z0C1-v0", "Hunter-Z4C0-Z0C4-v0")
+Z1C1 = "Hunter-Z1C1-v0"
+SIMPLE_TASKS = (MIXED_TASKS[0], Z1C1, MIXED_TASKS[1])
+BASELINES = ("RRL", "SMORL", "PPO")
+AS_GOOD = 0.1  # two returns are alike within this share of the way from random to scripted play
+PROGRESS = 0.25  # a return shows progress beyond this share of the way from blind to scripted play
+
+
+class Difference(NamedTuple):
+    """A difference of means, and its 95% interval over seeds. What too few runs cannot give is NaN."""
+
+    mean: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+
+def difference(ours: Sequence[float], theirs: Sequence[float] | float) -> Difference:
+    """Between two sets of seeds, by Welch's t, or from one set to a fixed line."""
+    samples = [np.array(x, float) for x in (ours, theirs) if isinstance(x, Sequence)]
+    if not all(map(len, samples)):
+        return Difference()
+    mean = float(np.mean(ours) - np.mean(theirs))
+    if min(map(len, samples)) < 2:
+        return Difference(mean)
+    variances = [x.var(ddof=1) / len(x) for x in samples]
+    if not sum(variances):
+        return Difference(mean, mean, mean)
+    freedom = sum(variances) ** 2 / sum(v**2 / (len(x) - 1) for v, x in zip(variances, samples, strict=True))
+    half = float(stats.t.ppf(0.975, freedom) * sum(variances) ** 0.5)
+    return Difference(mean, mean - half, mean + half)
+
+
+class Condition(NamedTuple):
+    """Part of a claim's rule: a difference that must exceed `least`."""
+
+    what: str
+    found: Difference
+    least: float = 0
+
+    def verdict(self) -> str:
+        if self.found.low > self.least:
+            return HOLDS
+        return FAILS if self.found.high <= self.least else CANNOT_TELL
+
+
+def hardest(conditions: Iterable[Condition]) -> Condition:
+    """The one that decides whether all hold. Among equal verdicts, that with the smallest difference."""
+    order = (FAILS, CANNOT_TELL, HOLDS)
+    return min(conditions, key=lambda x: (order.index(x.verdict()), math.isnan(x.found.mean), x.found.mean))
+
+
+class Evidence:
+    """A section's runs, by the names that the claims use."""
+
+    def __init__(self, runs: list[Run]) -> None:
+        self.cells = group(runs, lambda run: (run.name(), run.task, run.question))
+
+    def runs(self, name: str, task: str, question: bool = False) -> list[Run]:
+        """If the method ran with several settings, only the runs that follow their preset count."""
+        rows = list(group(self.cells.get((name, task, question), ())).values())
+        if len(rows) > 1:
+            rows = [row for row in rows if row[0].follows_preset()]
+        return rows[0] if len(rows) == 1 else []
+
+    def final(self, name: str, task: str, tested_on: str | None = None) -> list[float]:
+        return [x for run in self.runs(name, task) if (x := run.score(tested_on)) is not None]
+
+    def learning(self, name: str, task: str) -> list[float]:
+        return [x for run in self.runs(name, task) if (x := training_mean(run)) is not None]
+
+    def lead(self, name: str, other: str, task: str, tested_on: str | None = None) -> Condition:
+        where = f"from {short(task)} on {short(tested_on)}" if tested_on else f"on {short(task)}"
+        found = difference(self.final(name, task, tested_on), self.final(other, task, tested_on))
+        return Condition(f"{name} - {other}, {where}", found)
+
+    def without_module(self, module: str | None, tested_on: str) -> dict[int, float]:
+        """Seed -> the return of OCARL, trained on Z4C4."""
+        runs = [run for run in self.runs("OCARL", TEST_TASK, True) if run.args.get("disable_module") == module]
+        return {run.seed: x for run in runs if (x := run.score(tested_on)) is not None}
+
+
+def as_good() -> float:
+    return AS_GOOD * (references(TEST_TASK)["scripted"] - references(TEST_TASK)["random"])
+
+
+def progress() -> float:
+    blind, scripted = (references(TEST_TASK)[name] for name in ("blind", "scripted"))
+    return blind + PROGRESS * (scripted - blind)
+
+
+def no_progress(evidence: Evidence, name: str, task: str) -> Condition:
+    negated = [-x for x in evidence.final(name, task, TEST_TASK)]
+    where = "on Z4C4" if task == TEST_TASK else f"from {short(task)} on Z4C4"
+    return Condition(f"{progress():.2f} - {name}, {where}", difference(negated, -progress()))
+
+
+def learns_fastest(evidence: Evidence) -> Iterator[Condition]:
+    for task in (*SIMPLE_TASKS, TEST_TASK):
+        ours = evidence.learning("OCARL", task)
+        yield hardest(
+            Condition(
+                f"OCARL - {name}, training curve on {short(task)}", difference(ours, evidence.learning(name, task))
+            )
+            for name in BASELINES
+        )
+
+
+def rrl_needs_many_objects(evidence: Evidence) -> Iterator[Condition]:
+    for task in SIMPLE_TASKS:
+        yield evidence.lead("OCARL", "RRL", task)
+    yield evidence.lead("RRL", "OCARL", TEST_TASK)._replace(least=-as_good())
+
+
+def smorl_needs_few_objects(evidence: Evidence) -> Iterator[Condition]:
+    for task in SIMPLE_TASKS:
+        yield hardest(evidence.lead("SMORL", name, task) for name in ("RRL", "PPO"))
+    yield no_progress(evidence, "SMORL", TEST_TASK)
+
+
+def only_ocarl_transfers(evidence: Evidence) -> Iterator[Condition]:
+    for task in SIMPLE_TASKS:
+        found = difference(evidence.final("OCARL", task, TEST_TASK), progress())
+        yield Condition(f"OCARL - {progress():.2f}, from {short(task)} on Z4C4", found)
+    for task in SIMPLE_TASKS:
+        yield hardest(no_progress(evidence, name, task) for name in BASELINES)
+
+
+def transfer_matches_training(evidence: Evidence) -> Iterator[Condition]:
+    found = difference(evidence.final("OCARL", Z1C1, TEST_TASK), evidence.final("OCARL", TEST_TASK))
+    yield Condition("OCARL from Z1C1 - OCARL from Z4C4, on Z4C4", found, -as_good())
+
+
+def both_parts_matter(evidence: Evidence) -> Iterator[Condition]:
+    for part in ("OCMR", "OCAP"):
+        for task in MIXED_TASKS:
+            yield evidence.lead("OCARL", f"OCARL without {part}", task, TEST_TASK)
+
+
+def degrades_gently(evidence: Evidence) -> Iterator[Condition]:
+    for p in (0.25, 0.5):
+        yield evidence.lead(f"OCARL, p = {p}", "RRL", Z1C1)
+
+
+def modules_carry_behaviours(evidence: Evidence) -> Iterator[Condition]:
+    for module, task in (("zombie", "Hunter-Z4C0-v0"), ("cow", "Hunter-Z0C4-v0")):
+        whole, part = evidence.without_module(None, task), evidence.without_module(module, task)
+        falls = [whole[seed] - part[seed] for seed in whole if seed in part]  # each agent against itself
+        yield Condition(f"All modules - all but the {module}'s, on {short(task)}", difference(falls, 0))
+
+
+CLAIMS = {
+    "OCARL learns fastest on every task (Fig. 3)": learns_fastest,
+    "RRL is competitive only on Z4C4 (Fig. 3)": rrl_needs_many_objects,
+    "SMORL is the best baseline on the simple tasks, and fails on Z4C4 (Fig. 3)": smorl_needs_few_objects,
+    "Only OCARL transfers to Z4C4 (Fig. 5)": only_ocarl_transfers,
+    "Trained on Z1C1, it does as well on Z4C4 as when trained there (Fig. 5)": transfer_matches_training,
+    "Transfer from a mixed task needs OCMR, and gains from OCAP (Fig. 7)": both_parts_matter,
+    "With up to half of its objects dropped, it still beats RRL (Fig. 6)": degrades_gently,
+    "Each creature's module carries its behaviour (Table 2)": modules_carry_behaviours,
+}
+
+
+def judge(runs: list[Run]) -> dict[str, list[Condition]]:
+    """Each claim's conditions, for the labelled runs of one section."""
+    return {claim: list(rule(Evidence(runs))) for claim, rule in CLAIMS.items()}
+
+
+def claims_table(judged: dict[str, list[Condition]]) -> Iterator[Sequence[str]]:
+    """The header, then a row for each condition."""
+    yield "Claim", "Verdict", "Difference", "Must exceed", "Found (95% interval)", "This part"
+    for claim, conditions in judged.items():
+        opening = claim, Markup(f"**{hardest(conditions).verdict()}**")
+        for condition in conditions:
+            mean, low, high = condition.found
+            interval = "one seed" if math.isnan(low) else f"{low:.2f} to {high:.2f}"
+            found = "no runs" if math.isnan(mean) else f"{mean:.2f} ({interval})"
+            yield *opening, condition.what, f"{condition.least:.3g}", found, condition.verdict()
+            opening = "", Markup()
+
+
+def claims(section: Section) -> None:
+    judged = judge(section.runs)
+    if all(math.isnan(x.found.low) for conditions in judged.values() for x in conditions):
+        return
+    section.text(
+        "### The paper's claims",
+        "A part holds if its whole interval exceeds its line, and does not if none of the interval does. A claim holds "
+        "if all its parts do, and does not if one does not. A part that concerns several baselines shows the hardest.",
+    )
+    header, *rows = claims_table(judged)
+    section.table(header, rows)
+
+
 # ----------------------------------------------------------------------------------------------------------- The report
+
+
+def composing(section: Section, flag: str, values: dict[Path, float]) -> None:
+    """Whether agents that met zombies and cows only apart use both skills together, against a flag."""
+    measures = {"return_mean": "return", "shot_rate": "share of zombies in line that it shoots"}
+    measured = [run for run in section.runs if run.get("eval", TEST_TASK, "shot_rate") is not None]
+    for task, runs in by_task(run for run in measured if run.task in MIXED_TASKS).items():
+        section.text(f"### From {short(task)} to Z4C4", "The shots are those at a zombie in line, with a cow in view.")
+        panels = section.panels(f"{flag[2:]}-{hunter_env.file_name(task)}", "Return and shots", len(measures))
+        rows = []
+        for label, line in group(runs).items():
+            points = dict(sorted(group(line, lambda run: values[run.path]).items()))
+            columns = [
+                {x: [run.get("eval", TEST_TASK, key) for run in seeds] for x, seeds in points.items()}
+                for key in measures
+            ]
+            for axes, scores in zip(panels, columns, strict=True):
+                draw_points(axes, scores, section.colours.get(label, "black"), label)
+            rows += [[label, f"{x:g}", *(summary(scores[x]) for scores in columns)] for x in points]
+        for axes, name in zip(panels, measures.values(), strict=True):
+            axes.set(title=f"{short(task)} → Z4C4", xlabel=flag, ylabel=name)
+        draw_references(panels[0], TEST_TASK)
+        panels[1].set_ylim(0, 1)
+        section.table(["Method", flag, "Return on Z4C4", "Share shot"], rows)
 
 
 def against_flag(runs: list[Run], flag: str) -> list[Section]:
@@ -651,6 +880,7 @@ def against_flag(runs: list[Run], flag: str) -> list[Section]:
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("")
         section.table(["Method", "Task", flag, "Final return"], rows)
+        composing(section, flag, values)
         sections.append(section)
     return sections
 

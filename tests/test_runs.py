@@ -59,7 +59,7 @@ def test_what_a_finished_run_holds(script, capsys):
     assert outcome["args"]["env_id"] == tasks[0] and outcome["args"]["total_timesteps"] == 150
     assert outcome["steps_per_second"] > 0 and outcome["versions"]["torch"] and outcome["hardware"]["cpu"]
     assert list(outcome["eval"]) == tasks and outcome["curve"]
-    assert set(outcome["eval"][tasks[1]]) == {"return_mean", "return_se", "episodes", "clear_rate"}
+    assert set(outcome["eval"][tasks[1]]) - {"shot_rate"} == {"return_mean", "return_se", "episodes", "clear_rate"}
     assert [step for step, _ in outcome["eval_curves"][tasks[1]]] == [64, 128]
     assert {"charts/episodic_return", "charts/SPS", "losses/value_loss", f"eval/{tasks[1]}"} <= set(curves())
     views = [f"{task}-view" for task in tasks if script.SCRIPT in ("ocarl_ppo", "rrl_ppo")]

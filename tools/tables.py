@@ -13,6 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
+import ocarl_report  # noqa: E402
 from ocarl_report import METHODS, references, short  # noqa: E402
 
 Rows = Iterator[Sequence[Any]]
@@ -45,10 +46,6 @@ def average(script: str, task: str, tested_on: str = "", variant: str = "") -> s
     return f"{mean(returns(script, task, tested_on, variant)):.2f}"
 
 
-def listed(values: Sequence[float]) -> str:
-    return ", ".join(f"{x:.2f}" for x in values)
-
-
 def with_error(score: Result) -> str:
     return f"{score['return_mean']:.2f} ± {score['return_se']:.2f}"
 
@@ -70,72 +67,8 @@ def headline() -> Rows:
 
 
 def claims() -> Rows:
-    """The verdicts are ours: read them again whenever the figures change."""
-
-    def curve_mean(script: str, task: str) -> float:
-        return mean(mean(x for _, x in run["curve"]) for run in hunter_runs(script, task))
-
-    def over(tasks: Sequence[str], script: str, tested_on: str = "", variant: str = "") -> str:
-        return ", ".join(average(script, task, tested_on, variant) for task in tasks)
-
-    def without(module: str, tested_on: str) -> str:
-        whole, part = (returns(OCARL, Z4C4, f"Hunter-{tested_on}-v0", f"disable-{x}") for x in ("none", module))
-        return f"Without the {module}'s, each seed on {tested_on}: {listed(whole)} → {listed(part)}"
-
-    mixed, drops = (MIX_1, MIX_4), ["", *(f"drop-{p}" for p in (0.25, 0.5, 0.75, 1))]
-    best_baseline = [max(curve_mean(script, task) for script in SCRIPTS[1:]) for task in TASKS]
-    yield "Claim", "Ours", "The paper's", "Verdict"
-    yield (
-        "OCARL learns fastest on every task",
-        f"The mean of its training curve: {listed([curve_mean(OCARL, task) for task in TASKS])}. "
-        f"The best baseline's: {listed(best_baseline)}",
-        "Fig. 3",
-        "does not hold",
-    )
-    yield (
-        "RRL is competitive only on Z4C4",
-        f"RRL: {over(TASKS, RRL)}. OCARL: {over(TASKS, OCARL)}",
-        "Fig. 3",
-        "does not hold",
-    )
-    yield "SMORL does well on small tasks only", f"{over(TASKS, SMORL)}, of 6, 7, 9 and 13", "Fig. 3", "holds"
-    yield (
-        "Only OCARL transfers to Z4C4",
-        f"From Z1C1: OCARL {average(OCARL, Z1C1, Z4C4)}, RRL {average(RRL, Z1C1, Z4C4)}. From the two mixed tasks: "
-        f"OCARL {over(mixed, OCARL, Z4C4)}; RRL {over(mixed, RRL, Z4C4)}. Blind play: {references(Z4C4)['blind']:.2f}",
-        "Fig. 5",
-        "does not hold",
-    )
-    yield (
-        "Trained on Z1C1, it does as well on Z4C4 as when trained there",
-        f"{average(OCARL, Z1C1, Z4C4)} against {average(OCARL, Z4C4)}, "
-        f"and {max(returns(OCARL, Z4C4)):.2f} for the best seed trained there",
-        "slightly better",
-        "holds",
-    )
-    yield (
-        "OCMR is what makes it transfer, and OCAP makes that consistent",
-        f"Each seed from Z1C1: whole {listed(returns(OCARL, Z1C1, Z4C4))}; "
-        f"without OCMR {listed(returns(OCARL, Z1C1, Z4C4, 'no-ocmr'))}; "
-        f"without OCAP {listed(returns(OCARL, Z1C1, Z4C4, 'no-ocap'))}. "
-        f"From the two mixed tasks: whole {over(mixed, OCARL, Z4C4)}; "
-        f"without OCMR {over(mixed, OCARL, Z4C4, 'no-ocmr')}; without OCAP {over(mixed, OCARL, Z4C4, 'no-ocap')}",
-        "Fig. 7",
-        "does not hold",
-    )
-    yield (
-        "It degrades gently as objects are dropped",
-        f"On Z1C1, as p rises by quarters from 0 to 1: {', '.join(average(OCARL, Z1C1, variant=x) for x in drops)}. "
-        f"RRL: {average(RRL, Z1C1)}",
-        "Fig. 6",
-        "holds",
-    )
-    yield (
-        "Each module carries one behaviour",
-        f"{without('zombie', 'Z4C0')}. {without('cow', 'Z0C4')}",
-        "8.27 → 1.17; 8.29 → 4.90",
-        "does not hold",
-    )
+    runs, notes = ocarl_report.find_runs([ROOT / "results/quick", ROOT / "results/ablations"])
+    yield from ocarl_report.claims_table(ocarl_report.judge(ocarl_report.label_runs(runs, notes)))
 
 
 def paper_preset() -> Rows:

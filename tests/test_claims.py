@@ -1,0 +1,118 @@
+"""The report's verdicts on the paper's claims, on made-up results."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import hunter_env
+import ocarl_report
+from ocarl_report import CANNOT_TELL, FAILS, HOLDS, MIXED_TASKS, SIMPLE_TASKS, Condition, difference
+from test_report import Z1C1, Z4C4, report, round_references, write  # noqa: F401
+
+Z4C0, Z0C4 = "Hunter-Z4C0-v0", "Hunter-Z0C4-v0"
+# Name -> settings, and returns: on a simple task, on Z4C4 from a simple task, and on Z4C4 when trained there.
+AS_IN_THE_PAPER = {
+    "ocarl": ({}, 9, 10, 10),
+    "rrl": ({"script": "rrl_ppo"}, 3, 2, 9.5),
+    "smorl": ({"script": "smorl_ppo"}, 6, 2, 2),
+    "cnn": ({"script": "cnn_ppo"}, 2, 2, 2),
+    "no-ocmr": ({"ocmr": False}, 9, 2, 9),
+    "no-ocap": ({"ocap": False}, 9, 6, 9),
+    "quarter": ({"drop_prob": 0.25}, 8, 2, 2),
+    "half": ({"drop_prob": 0.5}, 7, 2, 2),
+}
+
+
+def verdicts(seeds=3, without_cows_module=4, **other):
+    for seed in range(seeds):
+        noise = 0.05 * seed
+        for name, (settings, *returns) in AS_IN_THE_PAPER.items():
+            simple, transfer, trained = (x + noise for x in other.get(name.replace("-", "_"), returns))
+            for task in SIMPLE_TASKS:
+                write(simple, seed, task=task, scores={task: simple, Z4C4: transfer}, **settings)
+            write(trained, seed, task=Z4C4, **settings)
+        for module, zombies, cows in ((None, 8, 8), ("zombie", 1, 8), ("cow", 8, without_cows_module)):
+            write(0, seed, task=Z4C4, scores={Z4C0: zombies, Z0C4: cows}, eval_only=True, disable_module=module)
+    return [ocarl_report.hardest(conditions).verdict() for conditions in judged().values()]
+
+
+def judged():
+    runs, notes = ocarl_report.find_runs([Path("runs")])
+    return ocarl_report.judge(ocarl_report.label_runs(runs, notes))
+
+
+def test_results_like_the_papers_bear_out_every_claim():
+    assert verdicts() == [HOLDS] * 8
+
+
+def test_one_seed_can_tell_nothing():
+    assert verdicts(seeds=1) == [CANNOT_TELL] * 8
+
+
+@pytest.mark.parametrize(
+    ("claim", "change"),
+    [
+        (0, {"cnn": (2, 2, 11)}),
+        (1, {"rrl": (3, 2, 5)}),
+        (2, {"smorl": (6, 2, 8)}),
+        (3, {"rrl": (3, 8, 9.5)}),
+        (4, {"ocarl": (9, 7, 10)}),
+        (5, {"no_ocmr": (9, 11, 9)}),
+        (6, {"half": (2, 2, 2)}),
+        (7, {"without_cows_module": 8}),
+    ],
+)
+def test_each_claim_can_fail_by_itself(claim, change):
+    assert verdicts(**change) == [FAILS if number == claim else HOLDS for number in range(8)]
+
+
+def test_the_interval_is_welchs():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        ours, theirs = (rng.normal(0, rng.uniform(0.1, 3), rng.integers(2, 13)).tolist() for _ in range(2))
+        assert difference(ours, theirs)[1:] == pytest.approx(
+            stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval()
+        )
+        assert difference(ours, 0)[1:] == pytest.approx(stats.ttest_1samp(ours, 0).confidence_interval())
+
+
+def test_overlapping_seeds_and_missing_runs_cannot_tell():
+    assert Condition("", difference([1, 3, 5], [2, 2.5, 3])).verdict() == CANNOT_TELL
+    assert Condition("", difference([5, 6], [])).verdict() == CANNOT_TELL
+
+
+def test_a_sweep_beside_the_preset_does_not_enter_a_verdict():
+    about = {"found": {"defaults": {"learning_rate": 0.5}}, "preset_values": {"learning_rate": 0.1}}
+    for seed in (1, 2):
+        write(9, seed, **about), write(1, seed, learning_rate=0.3, **about), write(5, seed, "rrl_ppo")
+    rrl = judged()["RRL is competitive only on Z4C4 (Fig. 3)"]
+    assert math.isnan(rrl[0].found.mean) and rrl[1].found.mean == 4
+
+
+@pytest.mark.slow
+def test_the_report_writes_the_table_once_there_are_seeds_to_compare():
+    write(9, 1), write(5, 1, "rrl_ppo")
+    assert "claims" not in report()
+    write(9.2, 2), write(5.2, 2, "rrl_ppo")
+    text = report()
+    assert "| OCARL - RRL, on Z1C1 | 0 | 4.00 (3.39 to 4.61) | holds |" in text
+    assert "(Fig. 3) | **cannot tell** | OCARL - RRL, on Z1C0/Z0C1 | 0 | no runs | cannot tell |" in text
+
+
+@pytest.mark.slow
+def test_shots_stand_beside_the_return_against_a_flag():
+    for bonus, score, rate in ((0.02, 3, 0.05), (0.06, 9, 0.5)):
+        write(0, task=MIXED_TASKS[0], ent_coef=bonus, found={"eval": {Z4C4: {"return_mean": score, "shot_rate": rate}}})
+    assert "| OCARL | 0.02 | 3.00 | 0.05 |\n| OCARL | 0.06 | 9.00 | 0.50 |" in report("--against", "ent-coef")
+
+
+def test_the_shot_rate_counts_only_zombies_in_line_beside_a_cow():
+    def rate(policy, task=Z4C4):
+        return hunter_env.evaluate(policy, task, 100).get("shot_rate")
+
+    assert rate(hunter_env.scripted_policy) == 1 and rate(hunter_env.scripted_policy, MIXED_TASKS[1]) is None
+    assert rate(lambda frames: np.zeros(len(frames), int)) == 0
+    assert rate(hunter_env.blind_policy(), Z1C1) == pytest.approx(1 / 4, abs=0.07)
