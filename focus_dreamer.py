@@ -87,6 +87,10 @@ class Args:
     pretrained: str | None = None  # only fine-tune, from a run's pretrained.pt and with that run's settings
     explore: str = ""  # the slots in r_expl, such as cow or 1,3; by default zombie and cow, or all that are detected
     model: Literal["paper", "flat", "grid"] = "paper"  # the original's sizes; a small one; a small one for each cell
+    reward_bins: Annotated[Int, Range(0, 1024)] = (
+        0  # learn rewards as this many classes, an odd number; 0: squared error
+    )
+    masked_latents: bool = False  # r_expl weighs each cell's part of a latent by its mask (not in --model paper)
 
     env_id: str = "Hunter-Z4C4-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
@@ -465,6 +469,13 @@ class ObjectDecoder(nn.Module):
         """The object latent extractor: states (B, cells, features) -> o (B, K, latent)."""
         return self.extractor(self.embed(states)[:, None] + self.slots[slots]).flatten(2)
 
+    def masked_latents(self, states: Tensor, slots: list[int]) -> Tensor:
+        """`extract`, with each cell's part fading where the slot's mask does."""
+        objects = self.extract(states)
+        features = self.body(objects.flatten(0, 1)).unflatten(0, objects.shape[:2])
+        masks = self.mask(features).softmax(1)  # (B, K, cells, 1)
+        return (masks * objects.unflatten(2, (CELLS, -1)))[:, slots].flatten(2)
+
     def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Log-masks (B, K, patches), and the features (B, K, patches, F) from which `rgb` makes the colours."""
         features = self.body(self.extract(states).flatten(0, 1)).unflatten(0, (len(states), -1))
@@ -506,6 +517,29 @@ def from_patches(patches: Tensor, side: int) -> Tensor:
     return pixels.reshape(batch, num_slots, FRAME, FRAME, 3)
 
 
+class RewardBins(nn.Module):
+    """Rewards as classes, evenly spaced after symlog (as in DreamerV3). A rare reward is learned far sooner so."""
+
+    LARGEST = 15.0  # a reward beyond this counts as this
+    centres: Tensor
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        places = math.log1p(self.LARGEST) * torch.linspace(-1, 1, count)
+        self.register_buffer("centres", places.sign() * places.abs().expm1(), persistent=False)
+
+    def mean(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1) @ self.centres
+
+    def loss(self, logits: Tensor, rewards: Tensor) -> Tensor:
+        """Cross-entropy with the two nearest classes, weighted so that their mean is the reward."""
+        rewards = rewards.clamp(-self.LARGEST, self.LARGEST)
+        above = torch.bucketize(rewards, self.centres[1:-1]) + 1
+        low, high = self.centres[above - 1], self.centres[above]
+        log_probs = logits.log_softmax(-1).gather(-1, torch.stack([above - 1, above], -1))
+        return -log_probs[..., 0].lerp(log_probs[..., 1], (rewards - low) / (high - low))
+
+
 class WorldModel(nn.Module):
     def __init__(self, args: Args, num_actions: int, num_slots: int, proprioception: bool) -> None:
         super().__init__()
@@ -527,7 +561,8 @@ class WorldModel(nn.Module):
         self.q_head = Head(sizes, PROPRIOCEPTION, gain=1) if proprioception else None
         self.rssm = RSSM(sizes, num_actions, frame_code + q_widths[-1] if proprioception else frame_code)
         self.decoder = ObjectDecoder(sizes, num_slots, side=1 if args.model == "paper" else CELL)
-        self.reward_head = Head(sizes, 1, gain=0, num_actions=num_actions)
+        self.reward_head = Head(sizes, args.reward_bins or 1, gain=0, num_actions=num_actions)
+        self.bins = RewardBins(args.reward_bins) if args.reward_bins else None
         self.continue_head = Head(sizes, 1, gain=0, num_actions=num_actions)
 
     def encode(self, frames: Tensor) -> Tensor:
@@ -548,9 +583,14 @@ class WorldModel(nn.Module):
 
         The original reads the next state. But imagined zombies often just vanish from that, which would pass for a hit.
         """
+        reward, goes_on = self.heads(states, actions, on_task)
+        return self.bins.mean(reward) if self.bins else reward[..., 0], goes_on
+
+    def heads(self, states: Tensor, actions: Tensor, on_task: bool) -> tuple[Tensor, Tensor]:
+        """`outcome`, with the reward as its head gives it: (..., 1), or the logits of its bins."""
         action = F.one_hot(actions, self.num_actions)
         reward = self.reward_head(states if on_task else states.detach(), action)
-        return reward[..., 0], self.continue_head(states, action)[..., 0]
+        return reward, self.continue_head(states, action)[..., 0]
 
     def observe(self, frames: Tensor, actions: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """The states and posteriors of windows (T, B). `actions` led to `frames`; `first` marks an episode's start."""
@@ -571,9 +611,11 @@ class WorldModel(nn.Module):
         terms["kl"] = self.rssm.kl_loss(states, posterior)
         if self.q_head is not None:
             terms["proprioception"] = (self.q_head(flat) - self.proprioception(frames)).square().sum(1).mean()
-        reward, goes_on = self.outcome(states[:-1], batch["action"][1:], on_task)
+        reward, goes_on = self.heads(states[:-1], batch["action"][1:], on_task)
+        paid = batch["reward"][1:]
+        error = self.bins.loss(reward, paid) if self.bins else (reward[..., 0] - paid).square() / 2
         weight = self.args.head_coef * ~batch["first"][1:]  # no action leads to a new episode
-        terms["reward"] = (weight * (reward - batch["reward"][1:]).square()).mean() / 2
+        terms["reward"] = (weight * error).mean()
         terms["continue"] = F.binary_cross_entropy_with_logits(goes_on, (~batch["terminal"][1:]).float(), weight)
         return terms, states.detach()
 
@@ -702,7 +744,10 @@ class Agent(nn.Module):
     @torch.no_grad()
     def exploration_reward(self, states: Tensor) -> Tensor:
         """r_expl of imagined states (H + 1, B, ...), all of which are the particles."""
-        objects = self.model.decoder.extract(states.flatten(0, 1), self.explored)
+        decoder = self.model.decoder
+        has_cells = decoder.side == CELL  # the original's latents have no part for each cell
+        extract = decoder.masked_latents if self.args.masked_latents and has_cells else decoder.extract
+        objects = extract(states.flatten(0, 1), self.explored)
         return object_entropy(objects, self.args.neighbours).view(states.shape[:2])[1:]
 
     def behaviour_loss(self, pair: ActorCritic, starts: Tensor) -> dict[str, Tensor]:
@@ -975,8 +1020,8 @@ def make_agent(args: Args) -> Agent:
         return Agent(args, num_actions, find_detector(replace(args, detector=path)) if needed else None)
     saved = load(Path(args.pretrained), "pretrained")
     hunter_env.count_actions(saved["args"]["env_id"], args.env_id)
-    for name in ("method", "model", "detector", "env_id"):
-        was, now = saved["args"][name], getattr(args, name)
+    for name in ("method", "model", "reward_bins", "detector", "env_id"):
+        was, now = getattr(stored_args(saved), name), getattr(args, name)
         if hunter_env.game_of(was) != hunter_env.game_of(now) if name == "env_id" else was != now:
             raise SystemExit(f"{args.pretrained} was trained with {flag(name)} {was}, and cannot serve for {now}")
     agent = Agent(args, num_actions, saved["agent"]["_extra_state"])
@@ -1010,6 +1055,10 @@ def record_if_due(run: "Run", learner: Learner, games: hunter_env.Episodes) -> N
         for env_id, score in evaluate(args, learner.agent, final=False).items():
             scalars[f"eval/{env_id}"] = score["return_mean"]
             curves.setdefault(env_id, []).append([games.steps, score["return_mean"]])
+        if hunter_env.is_hunter(args.env_id):
+            episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(args.env_id)) / 5)
+            predicted = score_rewards(learner.agent, args.env_id, episodes)
+            scalars |= {f"predicted_reward/{event}": x["predicted"] for event, x in predicted.items()}
         run.writer.add_image("model", draw_model(learner.agent, args.env_id), games.steps, dataformats="HWC")
     run.advance(games.steps, scalars | games.scalars())
 
@@ -1027,6 +1076,8 @@ def write_findings(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict
 
 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
+
+REWARD_STEPS = 16  # of each episode in which the reward head is scored
 
 
 @contextlib.contextmanager
@@ -1049,6 +1100,8 @@ def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None =
             scores[env_id] = hunter_env.evaluate(player, env_id, episodes, gif=gif, watch=player.drop)
         if videos and hunter_env.is_hunter(env_id) and args.method != "dreamer":
             scores[env_id]["iou"] = score_masks(agent, env_id, episodes)
+        if videos and hunter_env.is_hunter(env_id):
+            scores[env_id]["rewards"] = score_rewards(agent, env_id, episodes)
     if videos:
         videos.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(draw_model(agent, args.eval_env_ids[0])).save(videos.parent / "model.png")
@@ -1086,6 +1139,22 @@ def score_masks(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
     for (name, grids), t in itertools.product(ahead.items(), (5, 9)):
         scores[f"{name}_{t - 4}"] = hunter_env.overlap(grids[[t]], truth[[t]], running[[t]])
     return scores
+
+
+@aside()
+def score_rewards(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
+    """What the reward head expects of the actions that eat a cow, walk into a zombie or shoot one, in random play."""
+    played = hunter_env.record_random_play(env_id, episodes, REWARD_STEPS)
+    predictions: dict[str, list[Tensor]] = {}
+    for some in np.array_split(np.arange(episodes), math.ceil(episodes / 50)):
+        pixels, actions, alive = (x[:, some] for x in played)
+        states = watch_and_predict(agent, pixels, actions, REWARD_STEPS)[alive]
+        for event, happens in hunter_env.action_events(pixels[alive]).items():
+            state, action = (torch.from_numpy(x).to(agent.device) for x in happens.nonzero())
+            if len(state):
+                predictions.setdefault(event, []).append(agent.model.outcome(states[state], action)[0])
+    found = {event: torch.cat(rewards) for event, rewards in predictions.items()}
+    return {event: {"predicted": x.mean().item(), "count": len(x)} for event, x in found.items()}
 
 
 @aside()
@@ -1549,7 +1618,7 @@ def continues(args: Args) -> bool:
 def keep_begun_preset(argv: list[str] | None, today: Args) -> Args:
     """`today`, unless the same command began a run when its preset had other values: then that run's settings."""
     stored = begun_with(today.run_dir)
-    for values in (stored and stored.preset_values, FIRST_PRESETS.get(today.preset)):
+    for values in (stored.preset_values if stored else None, FIRST_PRESETS.get(today.preset)):
         if values is None or values == today.preset_values or not values.keys() <= vars(today).keys():
             continue
         args = apply_preset(argv, today.preset, values)
@@ -1573,6 +1642,10 @@ def parse_args(argv: list[str] | None = None) -> Args:
         args.env_id = hunter_env.canonical_id(args.env_id)
     args.eval_env_ids = hunter_env.evaluation_ids(args.env_id, args.eval_env_ids)
 
+    if args.reward_bins and (args.reward_bins < 3 or args.reward_bins % 2 == 0):
+        raise SystemExit(
+            f"--reward-bins {args.reward_bins} must be 0 or, so that one bin is no reward, odd and above 1"
+        )
     _, pretraining, total = phase_ends(args)
     windows = f"a window in each game (--num-envs {args.num_envs} x --batch-length {args.batch_length})"
     if args.batch_length < 2 or args.batch_size * args.batch_length > 16_384 or args.num_envs > 4096:

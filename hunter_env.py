@@ -354,13 +354,22 @@ def count_interactions(policy: Policy, env_id: str, episodes: int, watch: Watche
     return {name: total / episodes for name, total in totals.items()}
 
 
+def action_events(frames: np.ndarray) -> dict[str, np.ndarray]:
+    """Hunter frames -> for `cow`, `zombie` and `hit`, the actions (N, 9) that would eat, walk into or shoot one."""
+    cells = read_grids(frames).reshape(-1, CELLS)
+    here = (cells == HUNTER).argmax(1)
+    ahead = np.take_along_axis(cells, NEIGHBOUR[here], 1)  # (N, direction)
+    events = {name: np.zeros((len(cells), NUM_ACTIONS), bool) for name in ("cow", "zombie", "hit")}
+    events["cow"][:, 1:SHOOT] = ahead == COW
+    events["zombie"][:, 1:SHOOT] = ahead == ZOMBIE
+    events["hit"][:, SHOOT:] = (RAYS[here] & (cells == ZOMBIE)[:, None]).any(2)
+    return events
+
+
 def _shots_beside_cows(frames: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Of these steps: how many shoot a zombie while a cow is on the board, and how many could have."""
-    cells = read_grids(frames).reshape(-1, CELLS)
-    in_line = (RAYS[(cells == HUNTER).argmax(1)] & (cells == ZOMBIE)[:, None]).any(2)  # (N, direction)
-    chances = in_line & (cells == COW).any(1, keepdims=True)
-    shots = actions[:, None] == SHOOT + np.arange(4)
-    return np.array([(chances & shots).sum(), chances.any(1).sum()])
+    chances = action_events(frames)["hit"] & (read_grids(frames) == COW).any((1, 2))[:, None]
+    return np.array([chances[np.arange(len(actions)), actions].sum(), chances.any(1).sum()])
 
 
 def overlap(guess: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> Info:

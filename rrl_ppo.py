@@ -1119,7 +1119,7 @@ def continues(args: Args) -> bool:
 def keep_begun_preset(argv: list[str] | None, today: Args) -> Args:
     """`today`, unless the same command began a run when its preset had other values: then that run's settings."""
     stored = begun_with(today.run_dir)
-    for values in (stored and stored.preset_values, FIRST_PRESETS.get(today.preset)):
+    for values in (stored.preset_values if stored else None, FIRST_PRESETS.get(today.preset)):
         if values is None or values == today.preset_values or not values.keys() <= vars(today).keys():
             continue
         args = apply_preset(argv, today.preset, values)

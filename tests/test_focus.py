@@ -87,6 +87,50 @@ def test_the_exploration_reward_ignores_the_other_slots(flags, explored):
     assert matter == explored
 
 
+@pytest.mark.parametrize("model", ["grid", "flat"])
+def test_a_masked_latent_is_each_cells_part_times_its_mask(model):
+    agent = agent_of(f"--model {model}")
+    decoder, states = agent.model.decoder, states_of(agent, 3)
+    masks, parts = decoder(states)[0].exp(), decoder.extract(states).view(3, 5, 64, -1)
+    expected = (masks[..., None] * parts)[:, [1, 3]].flatten(2)
+    assert torch.allclose(decoder.masked_latents(states, [1, 3]), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("flags", "masked"), [("--masked-latents", True), ("--no-masked-latents", False)])
+def test_only_masked_latents_make_the_exploration_reward_follow_the_masks(flags, masked):
+    agent = agent_of(flags)
+    states = states_of(agent, 12).unflatten(0, (3, 4))
+    before = agent.exploration_reward(states)
+    agent.model.decoder.mask.weight.data *= 20
+    assert torch.equal(agent.exploration_reward(states), before) != masked
+
+
+@pytest.mark.parametrize("count", [3, 21, 255])
+def test_the_best_prediction_over_reward_bins_has_the_rewards_mean(count):
+    bins = focus.RewardBins(count)
+    rewards = torch.tensor([0, 1, -1, 0.37, 6, -15, 15, 99, -99])
+    logits = torch.zeros(len(rewards), count, requires_grad=True)
+    (gradient,) = torch.autograd.grad(bins.loss(logits, rewards).sum(), logits)
+    target = 1 / count - gradient  # a cross-entropy's gradient is the prediction less the target
+    assert torch.allclose(bins.mean(target.clamp(min=1e-12).log()), rewards.clamp(-15, 15), atol=1e-3)
+    assert (target > 1e-5).sum(1).max() <= 2
+
+
+@pytest.mark.slow
+def test_the_scored_events_are_those_that_the_game_pays_for(monkeypatch):
+    envs = hunter_env.make_envs(Z4C4, 3000)
+    frames, actions = envs.reset(seed=0)[0], np.random.default_rng(0).integers(9, size=3000)
+    events = {name: x[np.arange(3000), actions] for name, x in hunter_env.action_events(frames).items()}
+    _, rewards, died, _, _ = envs.step(actions)
+    assert died[events["zombie"]].all() and events["zombie"].any()
+    assert np.array_equal((rewards > 0)[~died], (events["cow"] | events["hit"])[~died])
+
+    agent = agent_of()
+    monkeypatch.setattr(agent.model, "outcome", lambda _, actions: ((actions >= 5).float(), None))
+    predicted = {event: x["predicted"] for event, x in focus.score_rewards(agent, Z4C4, 10).items()}
+    assert predicted == {"cow": 0, "zombie": 0, "hit": 1}
+
+
 def test_lambda_returns_equal_a_hand_calculation():
     rewards, discounts, values = torch.tensor([[1, 0, 2], [0.9, 0, 0.9], [10, 20, 30]])[..., None]
     # R_2 = 2 + 0.9 * 30; R_1 = 0, as the episode ends; R_0 = 1 + 0.9 * (0.25 * 10 + 0.75 * R_1)
@@ -293,7 +337,9 @@ def test_a_resumed_run_is_bit_identical_and_evaluation_changes_nothing(monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--env-id Crafter-v0", "--model flat", "--preset paper"])
+@pytest.mark.parametrize(
+    "flags", ["--env-id Crafter-v0", "--model flat --masked-latents --reward-bins 5", "--preset paper --masked-latents"]
+)
 def test_other_games_and_models_train(flags):
     outcome = tiny(f"{flags} --eval-episodes 1")
     assert outcome["masks"] == ("detector" if "Crafter" in flags else "true grid")
@@ -308,6 +354,7 @@ def test_other_games_and_models_train(flags):
         ("--explore background", "--explore background"),
         ("--pretrain-share 1.5", "--pretrain-share"),
         ("--warmup-share 0.9", "--warmup-share"),
+        ("--reward-bins 20", "odd"),
         ("--batch-length 1", "--batch-length"),
         ("--learning-starts 2", "--learning-starts"),
         ("--buffer-size 2", "--buffer-size"),
