@@ -14,11 +14,13 @@ Suites:
   paper       both of those with the paper's preset and 12 seeds
   crafter     4 methods, 2 ablations and random play: crafter preset, 1M steps, 3 seeds (--preset paper: 25M, 12)
   focus       FOCUS, its baselines, and OCARL at equal steps; 2 seeds
-  smoke       every script and the report, for a moment each
+  robot       FOCUS, APT, random exploration and learning from scratch on FetchPush; 3 seeds
+  smoke       every script for games and the report, for a moment each
 
 Options (lists are separated by commas or spaces):
   --methods LIST   ocarl, rrl, smorl, cnn, no-ocap, no-ocmr, drop (Fig. 6), modules (Table 2); for crafter also
-                   random; for focus: focus, detector (its masks from SPACE), random, dreamer, ocarl.
+                   random; for focus: focus, detector (its masks from SPACE), random, dreamer, ocarl; for robot:
+                   focus, apt, random, scratch.
                    Also the path of a script of your own, copied from ours. Between commas, a method may carry
                    flags: --methods "ocarl,ocarl --ent-coef 0.06,ideas/my_ppo.py --width 64"
   --tasks LIST     such as Z1C1,Z4C0-Z0C4, or whole env ids
@@ -158,14 +160,17 @@ case ${suite:=quick} in
     default_seeds=1-2 default_steps=64000
     [ "$preset" != paper ] || default_steps=1050000
     ;;
+  robot)
+    default_methods="focus apt random scratch" known=$default_methods default_tasks=gymnasium_robotics:FetchPush-v4
+    ;;
   smoke) default_methods="$known space focus" known=$default_methods default_tasks="Z1C1 Z4C4" default_seeds=1 default_steps=4096 ;;
-  *) die "unknown suite $suite: choose quick, ablations, paper, crafter, focus or smoke" ;;
+  *) die "unknown suite $suite: choose quick, ablations, paper, crafter, focus, robot or smoke" ;;
 esac
 
 set -f # lists are split into words below, and must not match file names
 case ${preset:=quick} in quick | paper | crafter) ;; *) die "--preset $preset is not quick, paper or crafter" ;; esac
 [ "$preset" != crafter ] || [[ " $known " != *" focus "* ]] || die "the $suite suite runs FOCUS, which has no crafter preset"
-method_list=() flag_list=() stems=" ocarl_ppo rrl_ppo smorl_ppo cnn_ppo focus_dreamer space_pretrain " paths=$'\n'
+method_list=() flag_list=() stems=" ocarl_ppo rrl_ppo smorl_ppo cnn_ppo focus_dreamer focus_continuous space_pretrain " paths=$'\n'
 add_method() { # a name of ours, or the path of a script
   local method=$1 stem
   if [[ $method = *.py ]]; then
@@ -205,7 +210,7 @@ done
 # The games themselves check and spell their ids, and name their folders. This also shows at once whether the packages
 # are installed. The answer is a NAME=ID for each task; whatever a game prints is not part of it.
 # shellcheck disable=SC2086
-named_tasks=$("$python" -c 'import os, re, sys
+named_tasks=$("$python" -c 'import importlib, os, re, sys
 sys.path.insert(0, sys.argv[1])
 answer = os.dup(1)
 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -214,16 +219,21 @@ try:
 except ImportError as error:
     sys.exit(f"{sys.executable}: {error}. Install requirements.txt, or set PYTHON")
 try:
-    tasks = [hunter_env.canonical_id(re.sub(r"^(?=Z\d)", "Hunter-", task)) for task in sys.argv[2:]]
+    tasks = [hunter_env.canonical_id(re.sub(r"^(?=Z\d)", "Hunter-", task)) for task in sys.argv[3:]]
+    if sys.argv[2] == "robot":
+        tasks = map(importlib.import_module("focus_continuous").full_id, tasks)
     names = {}
     for task in dict.fromkeys(tasks):
-        hunter_env.count_actions(task)
+        if sys.argv[2] == "robot":
+            importlib.import_module("focus_continuous").make_task(task).close()
+        else:
+            hunter_env.count_actions(task)
         name = hunter_env.distinct_name(task)
         if names.setdefault(name.lower(), task) != task:
             sys.exit(f"{names[name.lower()]} and {task} would share a folder: give each an --out of its own")
         os.write(answer, os.fsencode(f"{name}={task} "))
 except hunter_env.GameError as error:
-    sys.exit(str(error))' "$here" ${tasks:-$default_tasks}) || exit 2
+    sys.exit(str(error))' "$here" "$suite" ${tasks:-$default_tasks}) || exit 2
 all_tasks=''
 for named in $named_tasks; do all_tasks="$all_tasks ${named#*=}"; done
 
@@ -270,6 +280,7 @@ training() {
     to_check+=("$path" "$folder" "${flags[@]}" $'\n')
   fi
   case $preset:$script:$task in # steps a second on one core of an AMD EPYC, roughly
+    quick:focus_continuous:*) speed=55 ;;
     quick:focus*) speed=120 ;;
     paper:focus*) speed=1 ;;
     crafter:* | quick:*:Crafter* | paper:smorl*:Crafter*) speed=700 ;;
@@ -278,6 +289,7 @@ training() {
     *) speed=105 ;;
   esac
   case $preset in quick) cost=${steps:-614400} ;; crafter) cost=${steps:-1000000} ;; *) cost=${steps:-5000000} ;; esac
+  case $preset:$script in quick:focus_continuous) cost=${steps:-150000} ;; paper:focus*) cost=${steps:-1050000} ;; esac
   cost=$((10 + cost / speed))
   [ ! -f "$folder/result.json" ] || cost=0
 }
@@ -314,6 +326,10 @@ for seed in $all_seeds; do # seed by seed, so that an early stop leaves a whole 
     for named in $named_tasks; do
       task_name=${named%%=*} task=${named#*=}
       # Unless --tasks says otherwise, an ablation runs on the tasks on which the paper ran it.
+      if [[ $suite = robot && $method != /* ]]; then
+        training focus_continuous "$method" --method "$method" && add
+        continue
+      fi
       case $method:${tasks:+chosen}:$task in
         /*) training "$method" '' && add ;;
         no-*::Hunter-Z4C4-v0) ;;
@@ -408,7 +424,7 @@ if [ -n "$slurm" ]; then
   # What a job needs on a CPU, with half as much time again. Any --sbatch option comes later, and so overrides it.
   in_turn=$(((${#jobs[@]} + largest_array - 1) / largest_array)) memory=4G cpus=1
   [[ "$methods ${extra[*]}" != *--env-workers* ]] || memory=16G cpus=8
-  [ "$suite:$preset" != focus:paper ] || memory=16G
+  case $suite:$preset in focus:paper | robot:paper) memory=16G ;; esac
   needs=(--time="$((15 + in_turn * longest * 3 / 2 / 60))")
   [[ " ${sbatch_options[*]}" = *" --mem"* ]] || needs+=(--mem="$memory")
   [[ " ${sbatch_options[*]}" = *" --cpus-per-gpu"* ]] || needs+=(--cpus-per-task="$cpus")

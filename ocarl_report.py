@@ -34,6 +34,7 @@ import hunter_env
 FORMAT = 1  # the newest result.json that this script reads
 METHODS = {"focus_dreamer": "FOCUS", "ocarl_ppo": "OCARL", "rrl_ppo": "RRL", "smorl_ppo": "SMORL", "cnn_ppo": "PPO"}
 METHODS |= {"crafter_random": "Random"}
+ROBOT_METHODS = {"focus": "FOCUS", "apt": "APT", "random": "Random exploration", "scratch": "From scratch"}
 COLOURS = {"OCARL": "#d55e00", "RRL": "#0072b2", "SMORL": "#009e73", "PPO": "#8c510a", "Random": "#777777"}
 COLOURS |= {"OCARL without OCAP": "#cc79a7", "OCARL without OCMR": "#56b4e9"}
 SPARE_COLOURS: tuple[str, ...] = ("#6a3d9a", "#e69f00", "#17becf", "#e7298a", "#66a61e", "#000000")
@@ -104,6 +105,8 @@ class Run:
 
     def name(self) -> str:
         name = {"dreamer": "Dreamer", "random": "FOCUS exploring at random"}.get(self.args.get("method"))
+        if self.script == "focus_continuous":
+            name = ROBOT_METHODS[self.args["method"]]
         name = name or METHODS.get(self.script, self.script)
         if name.startswith("_"):  # which a legend would leave out
             name = f"'{name}'"
@@ -135,6 +138,7 @@ def read_run(path: Path) -> Run | None:
         run = Run(path, result)
         hunter_env.canonical_id(run.task)
         curves = [] if run.question else [result["curve"], *result.get("eval_curves", {}).values()]
+        curves += result.get("measure_curves", {}).values()
         numbers = [run.seed, run.steps, run.dropped, *(score["return_mean"] for score in result["eval"].values())]
         numbers += [x for curve in curves for point in curve for x in (point[0], point[1])]
         numbers += [score.get("shot_rate", 0) for score in result["eval"].values()]
@@ -367,29 +371,34 @@ class Section:
         return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
     def curves(self, name: str, caption: str, runs: list[Run], tested_on: str | None = None) -> None:
-        """A panel for each training task: thin lines for seeds, their mean, and its interval as a band."""
+        """A panel of returns for each training task."""
         tasks = by_task(runs)
         for axes, (task, ours) in zip(self.panels(name, caption, len(tasks)), tasks.items(), strict=True):
-            bands = []
-            for label, seeds in group(ours).items():
-                colour = self.colours.get(label, "black")
-                curves = [run.curve(tested_on) for run in seeds]
-                steps = sorted(set.intersection(*map(set, curves)))
-                values = np.array([[curve[step] for step in steps] for curve in curves])
-                if len(curves) > 1:
-                    for curve in curves:
-                        axes.plot(list(curve), list(curve.values()), color=colour, linewidth=0.5, alpha=0.6)
-                axes.plot(steps, values.mean(0), color=colour, linewidth=1.8, label=label)
-                if len(curves) > 2:
-                    bands.append((steps, values.mean(0), half_interval(values), colour))
-            draw_references(axes, tested_on or task)
-            axes.set_ylim(axes.get_ylim())  # the band of a few seeds can be wider than the game's whole range
-            for steps, mean, half, colour in bands:
-                axes.fill_between(steps, mean - half, mean + half, color=colour, alpha=0.12, linewidth=0)
+            self.draw_curves(axes, ours, lambda run: run.curve(tested_on), tested_on or task)
             axes.set(title=short(task) + (f" → {short(tested_on)}" if tested_on not in (None, task) else ""))
-            axes.set(xlabel="steps", ylabel="return in evaluation" if tested_on else "return in training", xlim=0)
-            axes.xaxis.set_major_formatter(lambda x, _: f"{x / 1e6:g}M" if x >= 1e6 else f"{x / 1e3:g}k" if x else "0")
-            axes.locator_params("x", nbins=5)
+            axes.set(ylabel="return in evaluation" if tested_on else "return in training")
+
+    def draw_curves(self, axes: Axes, runs: list[Run], curve_of: Callable[[Run], dict[int, float]], task: str) -> None:
+        """Thin lines for seeds, their mean, and its interval as a band, beside the task's reference policies."""
+        bands = []
+        for label, seeds in group(runs).items():
+            colour = self.colours.get(label, "black")
+            curves = [curve_of(run) for run in seeds]
+            steps = sorted(set.intersection(*map(set, curves)))
+            values = np.array([[curve[step] for step in steps] for curve in curves])
+            if len(curves) > 1:
+                for curve in curves:
+                    axes.plot(list(curve), list(curve.values()), color=colour, linewidth=0.5, alpha=0.6)
+            axes.plot(steps, values.mean(0), color=colour, linewidth=1.8, label=label)
+            if len(curves) > 2:
+                bands.append((steps, values.mean(0), half_interval(values), colour))
+        draw_references(axes, task)
+        axes.set_ylim(axes.get_ylim())  # the band of a few seeds can be wider than the game's whole range
+        for steps, mean, half, colour in bands:
+            axes.fill_between(steps, mean - half, mean + half, color=colour, alpha=0.12, linewidth=0)
+        axes.set(xlabel="steps", xlim=0)
+        axes.xaxis.set_major_formatter(lambda x, _: f"{x / 1e6:g}M" if x >= 1e6 else f"{x / 1e3:g}k" if x else "0")
+        axes.locator_params("x", nbins=5)
 
 
 def draw_references(axes: Axes, task: str) -> None:
@@ -553,18 +562,23 @@ def crafter(section: Section, runs: list[Run]) -> None:
     section.table(["Achievement", *methods], zip(names, *columns, strict=True))
 
 
+def at(*keys: str) -> Callable[[Run], float | None]:
+    return lambda run: run.get(*keys)
+
+
+def method_table(
+    section: Section, runs: list[Run], caption: str, columns: dict[str, Callable[[Run], float | None]], digits: int = 2
+) -> None:
+    """A row for each method that has any of the columns' figures."""
+    rows = [[x, *(summary(map(f, seeds), digits) for f in columns.values())] for x, seeds in group(runs).items()]
+    if rows := [row for row in rows if set(row[1:]) != {"-"}]:
+        section.text(caption)
+        section.table(["Method", *columns], rows)
+
+
 def focus(section: Section, task: str, runs: list[Run]) -> None:
     """FOCUS and its baselines, beside any other method that had the same steps."""
-    methods = group(runs)
-
-    def add(caption: str, columns: dict[str, Callable[[Run], float | None]], digits: int = 2) -> None:
-        rows = [[x, *(summary(map(f, seeds), digits) for f in columns.values())] for x, seeds in methods.items()]
-        if rows := [row for row in rows if set(row[1:]) != {"-"}]:
-            section.text(caption)
-            section.table(["Method", *columns], rows)
-
-    def at(*keys: str) -> Callable[[Run], float | None]:
-        return lambda run: run.get(*keys)
+    add = functools.partial(method_table, section, runs)
 
     def per_100_steps(key: str) -> Callable[[Run], float | None]:
         return lambda run: (x := run.get("pretraining", "interactions")) and 100 * x[key] / x["steps"]
@@ -585,6 +599,8 @@ def focus(section: Section, task: str, runs: list[Run]) -> None:
         ways = {"True actions": "open_loop", "Shuffled actions": "shuffled", "Last frame repeated": "repeated"}
         columns = {name: at("eval", task, "iou", f"{way}_{steps}", "hunter", "mean") for name, way in ways.items()}
         add(f"The hunter's IoU, imagined {ahead} on from five frames:", columns)
+    events = {"Eating a cow": "cow", "Walking into a zombie": "zombie", "Shooting one": "hit"}
+    add("The predicted reward:", {name: at("eval", task, "rewards", x, "predicted") for name, x in events.items()})
     keys = {"Explorer": "explorer", "Uniform actions": "uniform", "s.e. of the gap": "gap_se"}
     add("Imagined exploration reward:", {name: at("pretraining", "imagined_reward", x) for name, x in keys.items()}, 3)
     columns = {"Cows an episode": at("pretraining", "interactions", "cows_eaten")}
@@ -593,11 +609,40 @@ def focus(section: Section, task: str, runs: list[Run]) -> None:
     add("What the exploration policy does in the game at the end of pre-training:", columns)
 
 
+def robot(section: Section, task: str, runs: list[Run]) -> None:
+    """How much each explorer touches and moves the objects, and how soon the task is learned afterwards."""
+    measures = {"contact_rate": "Share of steps with contact", "positional_displacement": "Displacement (m)"}
+    measures |= {"angular_displacement": "Rotation (rad)"}
+    stem = hunter_env.distinct_name(task)
+
+    def while_exploring(measure: str, run: Run) -> dict[int, float]:
+        return {step: x for step, x in run.get("measure_curves", measure) if step <= run.get("pretraining", "steps")}
+
+    if explorers := [run for run in runs if run.get("pretraining")]:
+        section.text(f"### Exploring {plain(task)}")
+        panels = section.panels(f"exploring-{stem}", "What the explorers do in training", len(measures))
+        for axes, (measure, name) in zip(panels, measures.items(), strict=True):
+            section.draw_curves(axes, explorers, functools.partial(while_exploring, measure), task)
+            axes.set(title=name)
+    columns = {name: at("pretraining", "explorer", measure) for measure, name in measures.items()}
+    method_table(section, runs, "The explorer at the end of pre-training, in an unseen episode:", columns, 3)
+    columns = {f"Object {state}": at("pretraining", "explorer", "iou", state) for state in ("unmoved", "moved")}
+    method_table(section, runs, "The IoU of the predicted masks in those episodes:", columns)
+
+    section.text(f"### Learning {plain(task)}")
+    section.curves(f"task-{stem}", "The task policy's return", runs, tested_on=task)
+    columns = {"Before fine-tuning": at("pretraining", "eval", task, "return_mean"), "Final return": Run.score}
+    columns |= {"Share of episodes with a reward": at("eval", task, "success_rate")}
+    method_table(section, runs, "The task policy:", columns)
+
+
 def fill(section: Section) -> None:
     describe(section)
     if hunter_env.is_hunter(section.runs[0].task):
         claims(section)
-    trained = [run for run in section.runs if not run.question]
+    for task, runs in by_task(run for run in section.runs if run.get("measure_curves")).items():
+        robot(section, task, runs)
+    trained = [run for run in section.runs if not (run.question or run.get("measure_curves"))]
     whole = [run for run in trained if not (run.ablated or run.dropped)]
     model_free = [run for run in whole if run.script != "focus_dreamer" and not run.get("crafter")]
     world_models = by_task(run for run in whole if run.script == "focus_dreamer")

@@ -30,6 +30,10 @@ TINY += " --eval-episodes 2 --run-dir run"
 TINY_FOCUS = "--preset quick --device cpu --num-envs 2 --total-timesteps 64 --pretrain-share 0.5 --warmup-share 0.25"
 TINY_FOCUS += " --learning-starts 8 --train-frequency 8 --batch-size 2 --batch-length 3 --horizon 2"
 TINY_FOCUS += " --eval-episodes 2 --run-dir run"
+# An episode of FetchPush in pre-training and one in fine-tuning, each followed by two updates.
+TINY_ROBOT = "--preset quick --device cpu --total-timesteps 100 --pretrain-share 0.5 --warmup-share 0"
+TINY_ROBOT += " --learning-starts 10 --train-frequency 25 --batch-size 2 --batch-length 3 --horizon 2"
+TINY_ROBOT += " --eval-episodes 1 --run-dir run"
 
 
 def tiny(script, flags=""):

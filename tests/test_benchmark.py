@@ -53,7 +53,7 @@ def listed(words):
     """The settings of each training run that --dry-run lists, as the scripts read them."""
     runs = []
     for _, path, *flags in map(shlex.split, benchmark(f"--dry-run {words}").stdout.splitlines()):
-        if re.search("ppo|dreamer", Path(path).name) and "--eval-only" not in flags:
+        if re.search("ppo|dreamer|continuous", Path(path).name) and "--eval-only" not in flags:
             runs.append({"script": Path(path).stem, **vars(importlib.import_module(Path(path).stem).parse_args(flags))})
     assert len({run["run_dir"] for run in runs}) == len(runs) and not Path("my runs").exists()
     return runs
@@ -84,6 +84,7 @@ def test_the_default_is_the_quick_comparison_seed_by_seed():
         ("crafter --preset quick", 6, "quick", 307_200),
         ("crafter --preset paper", 36, "paper", 25_000_000),
         ("focus", 10, "quick", importlib.import_module("focus_dreamer").PRESETS["quick"]["total_timesteps"]),
+        ("robot", 12, "quick", importlib.import_module("focus_continuous").PRESETS["quick"]["total_timesteps"]),
         ("--methods 'rrl cnn' --tasks Z2C2,Hunter-Z1C0/Z0C1 --seeds 4,08-9,4 --steps=1e5", 12, "quick", 100_000),
     ],
 )
@@ -138,6 +139,7 @@ def test_table_2_reuses_the_comparisons_run():
         ("--methods dqn", "dqn"),
         ("--tasks Z0C0", "0 creatures"),
         ("--preset slow", "slow"),
+        ("robot --tasks CartPole-v1", "not a MuJoCo task"),
         ("--methods nowhere/my_ppo.py", "no script nowhere/my_ppo.py"),
         ("--methods ' --gamma 0.5'", "flags without a method"),
         ("--sbatch --time=5", "needs --slurm"),

@@ -11,11 +11,16 @@ from pathlib import Path
 
 import pytest
 
+import focus_continuous
 import focus_dreamer
 import space_pretrain
-from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, TINY_FOCUS, result
+from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, TINY_FOCUS, TINY_ROBOT, result
 
-SCRIPTS = [*PPO_SCRIPTS, focus_dreamer, space_pretrain]
+SCRIPTS = [*PPO_SCRIPTS, focus_dreamer, focus_continuous, space_pretrain]
+# A robot has other inputs, actions and measures than a game.
+ROBOTS_OWN = {"Sizes", "SIZES", "RSSM", "ObjectDecoder", "WorldModel", "ActorCritic", "Player", "Replay", "Learner"}
+ROBOTS_OWN |= {"train", "record", "evaluate", "evaluate_checkpoint", "score_pretraining", "write_findings"}
+ROBOTS_OWN |= {"PRESETS", "apply_preset", "parse_args"}
 every_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.SCRIPT)
 
 
@@ -34,6 +39,7 @@ def definitions(script):
 def test_same_name_same_text(a, b):
     own = {"Args", "train", "parse_args"} if b is space_pretrain else {"Args", "PRESETS", "FIRST_PRESETS", "Agent"}
     own |= {"train", "parse_args", "apply_preset", "evaluate", "checkpoint_path"} if b is focus_dreamer else set()
+    own |= ROBOTS_OWN if focus_continuous in (a, b) else set()
     ours, theirs = definitions(a), definitions(b)
     shared = sorted(ours.keys() & theirs.keys() - own)
     assert {"Run", "store", "main"} <= set(shared)
@@ -70,6 +76,6 @@ def test_a_script_runs_with_only_hunter_env_and_the_weights_beside_it(script):
     shutil.copy(ROOT / "hunter_env.py", ".")
     shutil.copytree(SHIPPED, "ocarl_weights")
     flags = "--num-frames 500 --train-steps 150 --run-dir run" if script is space_pretrain else TINY
-    flags = TINY_FOCUS if script is focus_dreamer else flags
+    flags = {focus_dreamer: TINY_FOCUS, focus_continuous: TINY_ROBOT}.get(script, flags)
     subprocess.run([sys.executable, "-E", f"{script.SCRIPT}.py", *flags.split()], check=True)
     assert result()["script"] == script.SCRIPT

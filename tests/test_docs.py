@@ -17,7 +17,7 @@ COMMANDS = sorted(
         match
         for path in [*PAGES, *ROOT.glob("*.py")]
         for match in re.findall(
-            r"python (\w+_(?:ppo|pretrain|dreamer))\.py([^`#&|;\n]*)", path.read_text().replace("\\\n", "")
+            r"python (\w+_(?:ppo|pretrain|dreamer|continuous))\.py([^`#&|;\n]*)", path.read_text().replace("\\\n", "")
         )
         if match[0] != "my_ppo"  # test_own_idea.py makes and runs that one
     }
@@ -30,6 +30,9 @@ def test_every_command_parses(name, flags, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tools")
     needs_a_file = {"--eval-only", "--pretrained"} & set(words)
     args = script.read_flags(words, script.Args()) if needs_a_file else script.parse_args(words)
+    if name == "focus_continuous":
+        script.make_robot(args).close()  # it refuses a task, an object or a camera that does not exist
+        return
     for env_id in filter(None, [args.env_id, *getattr(args, "eval_env_ids", ())]):
         assert script.hunter_env.count_actions(env_id) > 1
 

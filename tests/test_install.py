@@ -20,6 +20,7 @@ def test_the_installed_commands_find_the_shipped_detector_and_agent():
     commands = {script.SCRIPT.replace("_", "-") for script in PPO_SCRIPTS} | {
         "space-pretrain",
         "focus-dreamer",
+        "focus-continuous",
         "ocarl-report",
     }
     assert {path.name for path in Path("site/bin").iterdir()} == commands

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 import cnn_ppo
+import focus_continuous
 import focus_dreamer
 import ocarl_ppo
-from helpers import PPO_SCRIPTS, ROOT, TINY, TINY_FOCUS, checkpoint, crash, refusal, result, same, tiny
+from helpers import PPO_SCRIPTS, ROOT, TINY, TINY_FOCUS, TINY_ROBOT, checkpoint, crash, refusal, result, same, tiny
 
 pytestmark = pytest.mark.slow
 ANYWHERE = TINY.replace(" --run-dir run", "")
@@ -31,6 +32,12 @@ def test_a_stopped_run_ends_as_if_its_preset_had_stayed(script, monkeypatch, cap
     retune(script, monkeypatch, gamma=0.6)
     assert script.train(script.parse_args(flags.split())) == result()
     assert script.parse_args(f"{flags} --run-dir new".split()).gamma == 0.6
+
+
+def test_a_robot_run_keeps_its_preset(monkeypatch):
+    crash(focus_continuous, f"{TINY_ROBOT} --save-every 50", 50, monkeypatch)
+    retune(focus_continuous, monkeypatch, gamma=0.5)
+    assert focus_continuous.parse_args(TINY_ROBOT.split()).gamma == checkpoint()["args"]["gamma"] != 0.5
 
 
 def test_a_flag_that_differs_from_the_begun_run_is_still_refused(monkeypatch):
