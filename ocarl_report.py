@@ -848,8 +848,13 @@ def claims_table(judged: dict[str, list[Condition]]) -> Iterator[Sequence[str]]:
 
 
 def claims(section: Section) -> None:
-    judged = judge(section.runs)
-    if all(math.isnan(x.found.low) for conditions in judged.values() for x in conditions):
+    """Only the claims for which the section has at least one interval."""
+    judged = {
+        claim: conditions
+        for claim, conditions in judge(section.runs).items()
+        if not all(math.isnan(x.found.low) for x in conditions)
+    }
+    if not judged:
         return
     section.text(
         "### The paper's claims",

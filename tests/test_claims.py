@@ -98,6 +98,7 @@ def test_the_report_writes_the_table_once_there_are_seeds_to_compare():
     assert "claims" not in report()
     write(9.2, 2), write(5.2, 2, "rrl_ppo")
     text = report()
+    assert "Table 2" not in text  # no run bears on it
     assert "| OCARL - RRL, on Z1C1 | 0 | 4.00 (3.39 to 4.61) | holds |" in text
     assert "(Fig. 3) | **cannot tell** | OCARL - RRL, on Z1C0/Z0C1 | 0 | no runs | cannot tell |" in text
 

@@ -49,7 +49,7 @@ def test_means_intervals_and_single_seeds():
     text = report()  # t(0.975, 2) = 4.303, and the standard error is 1 / sqrt(3)
     assert "| OCARL | 5.00 ± 2.48 (4.00, 5.00, 6.00) |" in text and "| *blind* | 2.00 |" in text
     assert "| OCARL | 10.00 ± 4.97 (8.00, 10.00, 12.00) |" in text.split("Fig. 5")[-1]
-    assert "| OCARL | 2.50 ± 1.24 (2.00, 2.50, 3.00) |" in text.split("training curve")[1]
+    assert "| OCARL | 2.50 ± 1.24 (2.00, 2.50, 3.00) |" in text.split("mean of the training curve")[1]
 
 
 def test_the_interquartile_mean_is_of_normalised_returns_and_needs_every_task():
