@@ -124,6 +124,20 @@ def crafter_recipe() -> Rows:
         yield METHODS[run["script"]], run["args"]["seed"], f"{run['steps']:,}", minutes(run), *scores
 
 
+def focus_departures() -> Rows:
+    yield (
+        "`--explore`",
+        "Explorer's cows an episode",
+        "Predicted for a cow",
+        "For walking into a zombie",
+        "Final return",
+    )
+    for run in results("search/focus_dreamer__bins-*"):
+        score, eaten = run["eval"][Z4C4], run["pretraining"]["interactions"]["cows_eaten"]
+        predicted = (f"{score['rewards'][event]['predicted']:.2f}" for event in ("cow", "zombie"))
+        yield run["args"]["explore"] or "zombie,cow", f"{eaten:.2f}", *predicted, with_error(score)
+
+
 def minigrid() -> Rows:
     yield "Policy", "Return"
     for run in results("minigrid/*"):
@@ -173,7 +187,7 @@ def bfloat16() -> Rows:
 # ------------------------------------------------------------------------------------------------------------ The pages
 
 HUNTER_TABLES = headline, claims, paper_preset, quick_preset, hunter_detectors, learning_rates
-OTHER_TABLES = crafter_detector, crafter_recipe, minigrid, minatar, small_objects, speed, bfloat16
+OTHER_TABLES = crafter_detector, crafter_recipe, focus_departures, minigrid, minatar, small_objects, speed, bfloat16
 TABLES = {table.__name__: table for table in (*HUNTER_TABLES, *OTHER_TABLES)}
 
 
