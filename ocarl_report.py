@@ -638,7 +638,7 @@ def robot(section: Section, task: str, runs: list[Run]) -> None:
 
 def fill(section: Section) -> None:
     describe(section)
-    if hunter_env.is_hunter(section.runs[0].task):
+    if hunter_env.is_hunter(section.runs[0].task) or section.runs[0].task == CRAFTER:
         claims(section)
     for task, runs in by_task(run for run in section.runs if run.get("measure_curves")).items():
         robot(section, task, runs)
@@ -668,7 +668,7 @@ def fill(section: Section) -> None:
 
 HOLDS, CANNOT_TELL, FAILS = "holds", "cannot tell", "does not hold"
 MIXED_TASKS = ("Hunter-Z1C0-Z0C1-v0", "Hunter-Z4C0-Z0C4-v0")
-Z1C1 = "Hunter-Z1C1-v0"
+Z1C1, CRAFTER = "Hunter-Z1C1-v0", "Crafter-v0"
 SIMPLE_TASKS = (MIXED_TASKS[0], Z1C1, MIXED_TASKS[1])
 BASELINES = ("RRL", "SMORL", "PPO")
 AS_GOOD = 0.1  # two returns are alike within this share of the way from random to scripted play
@@ -741,6 +741,14 @@ class Evidence:
         where = f"from {short(task)} on {short(tested_on)}" if tested_on else f"on {short(task)}"
         found = difference(self.final(name, task, tested_on), self.final(other, task, tested_on))
         return Condition(f"{name} - {other}, {where}", found)
+
+    def crafter_lead(self, other: str) -> Condition:
+        """OCARL's, in the score of the final window, which is what the paper counts."""
+        ours, theirs = (
+            [x for run in self.runs(name, CRAFTER) if (x := run.get("crafter", "final_window", "score")) is not None]
+            for name in ("OCARL", other)
+        )
+        return Condition(f"OCARL - {other}, score", difference(ours, theirs))
 
     def without_module(self, module: str | None, tested_on: str) -> dict[int, float]:
         """Seed -> the return of OCARL, trained on Z4C4."""
@@ -817,6 +825,14 @@ def modules_carry_behaviours(evidence: Evidence) -> Iterator[Condition]:
         yield Condition(f"All modules - all but the {module}'s, on {short(task)}", difference(falls, 0))
 
 
+def leads_on_crafter(evidence: Evidence) -> Iterator[Condition]:
+    yield from map(evidence.crafter_lead, ("RRL", "SMORL"))
+
+
+def method_gains_on_crafter(evidence: Evidence) -> Iterator[Condition]:
+    yield from map(evidence.crafter_lead, ("PPO", "OCARL without OCAP", "OCARL without OCMR"))
+
+
 CLAIMS = {
     "OCARL learns fastest on every task (Fig. 3)": learns_fastest,
     "RRL is competitive only on Z4C4 (Fig. 3)": rrl_needs_many_objects,
@@ -827,11 +843,16 @@ CLAIMS = {
     "With up to half of its objects dropped, it still beats RRL (Fig. 6)": degrades_gently,
     "Each creature's module carries its behaviour (Table 2)": modules_carry_behaviours,
 }
+CRAFTER_CLAIMS = {
+    "OCARL outscores RRL and SMORL (Table 1)": leads_on_crafter,
+    "The gain needs both OCAP and OCMR (our question, not the paper's)": method_gains_on_crafter,
+}
 
 
 def judge(runs: list[Run]) -> dict[str, list[Condition]]:
     """Each claim's conditions, for the labelled runs of one section."""
-    return {claim: list(rule(Evidence(runs))) for claim, rule in CLAIMS.items()}
+    rules = CRAFTER_CLAIMS if any(run.task == CRAFTER for run in runs) else CLAIMS
+    return {claim: list(rule(Evidence(runs))) for claim, rule in rules.items()}
 
 
 def claims_table(judged: dict[str, list[Condition]]) -> Iterator[Sequence[str]]:

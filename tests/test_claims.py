@@ -69,6 +69,27 @@ def test_each_claim_can_fail_by_itself(claim, change):
     assert verdicts(**change) == [FAILS if number == claim else HOLDS for number in range(8)]
 
 
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, [HOLDS, HOLDS]),
+        ({"rrl": 12}, [FAILS, HOLDS]),
+        ({"smorl": 10}, [CANNOT_TELL, HOLDS]),
+        ({"cnn": 12}, [HOLDS, FAILS]),
+        ({"no-ocap": 12}, [HOLDS, FAILS]),
+        ({"no-ocmr": 10}, [HOLDS, CANNOT_TELL]),
+    ],
+)
+def test_crafter_is_judged_by_the_score_of_the_final_window(change, expected):
+    for name, score in ({"ocarl": 10, "rrl": 4, "smorl": 4, "cnn": 4, "no-ocap": 8, "no-ocmr": 8} | change).items():
+        for seed in range(3):
+            spans = {"final_window": {"score": score + 0.1 * seed}, "all": {"score": -score}}
+            rest = {"episodes": 1, "return_mean": -score, "success_rates": {}}
+            found = {"crafter": {key: span | rest for key, span in spans.items()}}
+            write(-score, seed, task="Crafter-v0", found=found, **AS_IN_THE_PAPER[name][0])
+    assert [ocarl_report.hardest(conditions).verdict() for conditions in judged().values()] == expected
+
+
 def test_the_interval_is_welchs():
     rng = np.random.default_rng(0)
     for _ in range(20):
