@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -12,9 +13,11 @@ from pathlib import Path
 import crafter
 import numpy as np
 import pytest
+from PIL import Image
 
 import cnn_ppo
 import hunter_env
+import ocarl_ppo
 import space_pretrain
 from helpers import (
     ROOT,
@@ -128,6 +131,17 @@ def test_every_agent_trains_on_crafter(script):
     assert len(outcome["crafter"]["all"]["success_rates"]) == 22 and list(outcome["eval"]) == ["Crafter-v0"]
     assert outcome["crafter"]["all"]["episodes"] == len(Path("run/stats.jsonl").read_text().splitlines())
     assert "crafter_all/score" in curves()
+
+
+@pytest.mark.slow
+def test_the_docs_film_has_three_panels_and_needs_a_crafter_agent():
+    film = runpy.run_path(ROOT / "tools/film_crafter.py")["main"]
+    with pytest.raises(SystemExit, match="not on Crafter"):
+        film(ROOT / "ocarl_weights/ocarl_ppo-agent.pt", Path("film.gif"))
+    tiny(ocarl_ppo, "--preset crafter --eval-episodes 1")
+    film(Path("run"), Path("film.gif"))
+    with Image.open("film.gif") as gif:
+        assert gif.size == (600, 240) and 10 < gif.n_frames <= 140
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import cnn_ppo
 import focus_dreamer
 import hunter_env
 import ocarl_ppo
+import ocarl_report
 import rrl_ppo
 import smorl_ppo
 import space_pretrain
@@ -71,6 +72,14 @@ def test_a_stopped_detector_run_resumes(capsys):
 def test_the_result_marks_its_run_as_finished(run):
     run("result.json")
     assert ocarl_ppo.train(ocarl_ppo.parse_args(FLAGS.split())) == result(FIXTURES)
+
+
+@pytest.mark.slow
+def test_crafters_results_give_the_report_that_they_did():
+    ocarl_report.main([str(FIXTURES / "crafter"), "--out", "report"])
+    text = Path("report/report.md").read_text()
+    assert "| OCARL | 3.59 | 3.68 | 2.84 | 3.32 | 3.98 |" in text
+    assert "| Random | 1.37 | 1.49 | 1.41 | 1.58 | 1.44 |" in text
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from statistics import mean
 
 import pytest
 
+import hunter_env
 import ocarl_ppo
 import ocarl_report
 from helpers import PPO_SCRIPTS, ROOT, SHIPPED
@@ -51,18 +52,34 @@ def test_a_shipped_detector_is_the_one_whose_scores_are_published(game):
 
 @pytest.mark.parametrize("script", PPO_SCRIPTS[1:], ids=lambda script: script.SCRIPT)
 def test_a_baseline_uses_the_learning_rate_that_won_its_search(script):
-    best = max(results(f"search/{script.SCRIPT}__*/result.json"), key=lambda run: run["eval"][Z4C4]["return_mean"])
+    best = max(results(f"search/{script.SCRIPT}__lr*/result.json"), key=lambda run: run["eval"][Z4C4]["return_mean"])
     assert script.PRESETS["quick"]["learning_rate"] == best["args"]["learning_rate"]
+
+
+def test_the_crafter_preset_uses_the_learning_rate_that_won_each_finished_search():
+    searches = {script: tables["crafter_search"](script.SCRIPT) for script in PPO_SCRIPTS}
+    finished = {script: x for script, x in searches.items() if len(x) == len(tables["CRAFTER_LEARNING_RATES"])}
+    assert ocarl_ppo in finished
+    for script, found in finished.items():
+        best = max(found, key=lambda rate: found[rate]["all"]["score"])
+        assert script.PRESETS["crafter"]["learning_rate"] == float(best)
+
+
+def test_the_papers_success_rates_give_its_score():
+    assert set(tables["CRAFTER_RATES"]) <= set(hunter_env.ACHIEVEMENTS)
+    rates = [tables["CRAFTER_RATES"].get(name, 0) for name in hunter_env.ACHIEVEMENTS]
+    assert hunter_env.crafter_score(rates) == pytest.approx(12.31, abs=0.5)  # the paper averages scores over seeds
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", ["quick", "ablations", "crafter", "minigrid", "minatar", "focus"])
-def test_the_published_runs_used_todays_quick_preset(folder):
+def test_the_published_runs_used_todays_preset(folder):
+    preset = "crafter" if folder == "crafter" else "quick"
     for run in results(f"{folder}/*/result.json"):
         if run["kind"] == "reference":
             continue
         script = importlib.import_module(run["script"])
-        changed = script.changes(script.Args(**run["args"]), script.parse_args(["--preset", "quick"]))
+        changed = script.changes(script.Args(**run["args"]), script.parse_args(["--preset", preset]))
         assert set(changed) <= {"env_id", "seed", "total_timesteps", "detector", "method", "ocap", "ocmr", "drop_prob"}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
+import hunter_env  # noqa: E402
 import ocarl_report  # noqa: E402
 from ocarl_report import METHODS, references, short  # noqa: E402
 
@@ -24,6 +25,25 @@ SCRIPTS = OCARL, RRL, SMORL, CNN = "ocarl_ppo", "rrl_ppo", "smorl_ppo", "cnn_ppo
 CRAFTER_COUNTS = {"water": 2.76, "grass": 46.5, "stone": 1.09, "path": 0.36, "sand": 0.94, "tree": 2.24}  # Table 5
 CRAFTER_COUNTS |= {"lava": 0.018, "coal": 0.094, "iron": 0.0294, "diamond": 0.0025, "table": 0.0108, "furnace": 0}
 CRAFTER_COUNTS |= {"player": 1, "cow": 0.495, "zombie": 0.14, "skeleton": 0.0947, "arrow": 0.0973, "plant": 0.165}
+CRAFTER_RATES = {"collect_coal": 9.5, "collect_drink": 49.0, "collect_sapling": 89.7}  # Table 4; the others are 0
+CRAFTER_RATES |= {"collect_stone": 46.1, "collect_wood": 98.5, "defeat_skeleton": 3.5, "defeat_zombie": 51.4}
+CRAFTER_RATES |= {"eat_cow": 67.2, "make_stone_pickaxe": 0.4, "make_stone_sword": 0.6, "make_wood_pickaxe": 86.1}
+CRAFTER_RATES |= {"make_wood_sword": 83.5, "place_furnace": 3.2, "place_plant": 86.9, "place_stone": 44.1}
+CRAFTER_RATES |= {"place_table": 95.6, "wake_up": 88.1}
+CRAFTER_PUBLISHED = {
+    "OCARL": "12.31: the last 1M of 25M steps (the paper)",
+    "OCARL without OCAP": "-",
+    "OCARL without OCMR": "-",
+    "RRL": "4.22: the last 1M of 25M steps (the paper)",
+    "SMORL": "3.94: the last 1M of 25M steps (the paper)",
+    "PPO": "4.6: all of 1M steps (Hafner 2022)",
+    "Random": "1.6: all of 1M steps (Hafner 2022)",
+    "Object-centric self-attention": "11.1: all of 1M steps (Stanić et al. 2022)",
+    "PPO with an LSTM": "12.1: all of 1M steps (Stanić et al. 2022)",
+    "PPO with a large ResNet": "15.6: all of 1M steps (Moon et al. 2023)",
+    "Achievement Distillation": "21.8: all of 1M steps (Moon et al. 2023)",
+}
+CRAFTER_LEARNING_RATES = "7e-4", "1.4e-3"
 
 
 def results(pattern: str) -> list[Result]:
@@ -106,7 +126,7 @@ def learning_rates() -> Rows:
         yield METHODS[script], *map(with_error, scores.values()), max(scores, key=lambda x: scores[x]["return_mean"])
 
 
-# ---------------------------------------------------------------------------------------------------------- Other games
+# -------------------------------------------------------------------------------------------------------------- Crafter
 
 
 def crafter_detector() -> Rows:
@@ -117,11 +137,46 @@ def crafter_detector() -> Rows:
         yield kind, recall, f"{found['objects_per_frame'][kind]:.3f}", theirs
 
 
-def crafter_recipe() -> Rows:
-    yield "Method", "Seed", "Steps", "Minutes of training", "Score, last tenth", "Score, all episodes"
-    for run in results("search/*__crafter__*"):
-        scores = (f"{run['crafter'][span]['score']:.2f}" for span in ("final_window", "all"))
-        yield METHODS[run["script"]], run["args"]["seed"], f"{run['steps']:,}", minutes(run), *scores
+def crafter_runs() -> list[ocarl_report.Run]:
+    return ocarl_report.label_runs(*ocarl_report.find_runs([ROOT / "results/crafter"]))
+
+
+def crafter_scores() -> Rows:
+    figures = ("final_window", "score"), ("all", "score"), ("final_window", "return_mean")
+    ours = ocarl_report.group(crafter_runs())
+    yield "Method", "Score, last tenth", "Score, all episodes", "Return, last tenth", "Published score"
+    for name, published in CRAFTER_PUBLISHED.items():
+        cells = (ocarl_report.summary(run.get("crafter", *x) for run in ours.get(name, ())) for x in figures)
+        yield name, *cells, published
+
+
+def crafter_claims() -> Rows:
+    yield from ocarl_report.claims_table(ocarl_report.judge(crafter_runs()))
+
+
+def crafter_achievements() -> Rows:
+    ours = ocarl_report.group(crafter_runs())
+    yield "Achievement", *ours, "The paper's OCARL (Table 4)"
+    for name in hunter_env.ACHIEVEMENTS:
+        rates = (mean(run.get("crafter", "final_window", "success_rates", name) for run in x) for x in ours.values())
+        yield name.replace("_", " "), *(f"{x:.1f}" for x in (*rates, CRAFTER_RATES.get(name, 0)))
+
+
+def crafter_search(script: str) -> dict[str, Result]:
+    """Learning rate -> the `crafter` part of the run that tried it."""
+    folders = {rate: f"search/{script}__crafter__lr{rate}" for rate in CRAFTER_LEARNING_RATES}
+    return {rate: results(x)[0]["crafter"] for rate, x in folders.items() if (ROOT / "results" / x).exists()}
+
+
+def crafter_learning_rates() -> Rows:
+    yield "Score, last tenth / all episodes", *(f"At {rate}" for rate in CRAFTER_LEARNING_RATES)
+    for script in SCRIPTS:
+        found = crafter_search(script)
+        cells = {rate: f"{x['final_window']['score']:.2f} / {x['all']['score']:.2f}" for rate, x in found.items()}
+        yield METHODS[script], *(cells.get(rate, "not run") for rate in CRAFTER_LEARNING_RATES)
+
+
+# ---------------------------------------------------------------------------------------------------------- Other games
 
 
 def focus_departures() -> Rows:
@@ -187,8 +242,9 @@ def bfloat16() -> Rows:
 # ------------------------------------------------------------------------------------------------------------ The pages
 
 HUNTER_TABLES = headline, claims, paper_preset, quick_preset, hunter_detectors, learning_rates
-OTHER_TABLES = crafter_detector, crafter_recipe, focus_departures, minigrid, minatar, small_objects, speed, bfloat16
-TABLES = {table.__name__: table for table in (*HUNTER_TABLES, *OTHER_TABLES)}
+CRAFTER_TABLES = crafter_scores, crafter_claims, crafter_achievements, crafter_learning_rates, crafter_detector
+OTHER_TABLES = focus_departures, minigrid, minatar, small_objects, speed, bfloat16
+TABLES = {table.__name__: table for table in (*HUNTER_TABLES, *CRAFTER_TABLES, *OTHER_TABLES)}
 
 
 def markdown(name: str) -> str:
