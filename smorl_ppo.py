@@ -154,7 +154,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "head_width": 256,
         "env_id": "Crafter-v0",
         "total_timesteps": 1_000_000,
-        "learning_rate": 7e-4,
+        "learning_rate": 1.4e-3,
         "anneal_lr": True,
         "num_envs": 32,
         "num_steps": 32,
