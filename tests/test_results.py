@@ -56,13 +56,17 @@ def test_a_baseline_uses_the_learning_rate_that_won_its_search(script):
     assert script.PRESETS["quick"]["learning_rate"] == best["args"]["learning_rate"]
 
 
-def test_the_crafter_preset_uses_the_learning_rate_that_won_each_finished_search():
-    searches = {script: tables["crafter_search"](script.SCRIPT) for script in PPO_SCRIPTS}
-    finished = {script: x for script, x in searches.items() if len(x) == len(tables["CRAFTER_LEARNING_RATES"])}
-    assert ocarl_ppo in finished
-    for script, found in finished.items():
-        best = max(found, key=lambda rate: found[rate]["all"]["score"])
-        assert script.PRESETS["crafter"]["learning_rate"] == float(best)
+@pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
+def test_the_crafter_preset_uses_the_learning_rate_that_won_its_search(script):
+    found = tables["crafter_search"](script.SCRIPT)
+    best = max(found, key=lambda rate: found[rate]["all"]["score"])
+    assert script.PRESETS["crafter"]["learning_rate"] == float(best)
+
+
+def test_the_crafter_preset_reaches_its_score():
+    runs = results("crafter/Crafter-v0__ocarl_ppo__?__crafter")
+    assert [run["args"]["seed"] for run in runs] == [1, 2, 3]
+    assert mean(run["crafter"]["final_window"]["score"] for run in runs) >= 9.5
 
 
 def test_the_papers_success_rates_give_its_score():

@@ -137,8 +137,9 @@ def crafter_detector() -> Rows:
         yield kind, recall, f"{found['objects_per_frame'][kind]:.3f}", theirs
 
 
-def crafter_runs() -> list[ocarl_report.Run]:
-    return ocarl_report.label_runs(*ocarl_report.find_runs([ROOT / "results/crafter"]))
+def crafter_runs(steps: int = 1_000_000) -> list[ocarl_report.Run]:
+    runs, notes = ocarl_report.find_runs([ROOT / "results/crafter"])
+    return ocarl_report.label_runs([run for run in runs if run.steps == steps], notes)
 
 
 def crafter_scores() -> Rows:
@@ -164,16 +165,14 @@ def crafter_achievements() -> Rows:
 
 def crafter_search(script: str) -> dict[str, Result]:
     """Learning rate -> the `crafter` part of the run that tried it."""
-    folders = {rate: f"search/{script}__crafter__lr{rate}" for rate in CRAFTER_LEARNING_RATES}
-    return {rate: results(x)[0]["crafter"] for rate, x in folders.items() if (ROOT / "results" / x).exists()}
+    return {rate: results(f"search/{script}__crafter__lr{rate}")[0]["crafter"] for rate in CRAFTER_LEARNING_RATES}
 
 
 def crafter_learning_rates() -> Rows:
     yield "Score, last tenth / all episodes", *(f"At {rate}" for rate in CRAFTER_LEARNING_RATES)
     for script in SCRIPTS:
-        found = crafter_search(script)
-        cells = {rate: f"{x['final_window']['score']:.2f} / {x['all']['score']:.2f}" for rate, x in found.items()}
-        yield METHODS[script], *(cells.get(rate, "not run") for rate in CRAFTER_LEARNING_RATES)
+        found = crafter_search(script).values()
+        yield METHODS[script], *(f"{x['final_window']['score']:.2f} / {x['all']['score']:.2f}" for x in found)
 
 
 # ---------------------------------------------------------------------------------------------------------- Other games
