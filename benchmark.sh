@@ -390,13 +390,14 @@ if [ -z "$slots" ] && [ -z "$slurm" ]; then
   ((${#gpus[@]} == 0 || slots <= 4 * ${#gpus[@]})) || slots=$((4 * ${#gpus[@]}))
 fi
 wall=$((seconds / ${slots:-9999} > longest ? seconds / ${slots:-9999} : longest))
+wall_minutes=$(((wall + 59) / 60))
 {
   echo "Suite $suite, $preset preset${steps:+, $steps steps}, into $out/$suite"
   echo "  methods: $methods"
   echo "  tasks:  $all_tasks"
   echo "  seeds:  $all_seeds"
   echo "${#jobs[@]} to run and $finished finished; ${slots:-all} at a time${slurm:+ on Slurm}${gpus[0]:+ on GPU ${gpus[*]}}."
-  echo "Estimate: $((wall / 3600)) h $(((wall % 3600 + 59) / 60)) min, at the speed of one CPU core for each run."
+  echo "Estimate: $((wall_minutes / 60)) h $((wall_minutes % 60)) min, at the speed of one CPU core for each run."
 } >&2
 
 if [ -n "$dry_run" ]; then

@@ -75,6 +75,11 @@ def test_the_default_is_the_quick_comparison_seed_by_seed():
     assert re.search(r"48 to run.*\nEstimate: \d+ h \d+ min", benchmark("--dry-run").stderr)
 
 
+def test_an_estimate_just_short_of_an_hour_is_rounded_to_the_hour():
+    one_run = "--methods ocarl --tasks Z1C1 --seeds 1 --dry-run"
+    assert "Estimate: 1 h 0 min" in benchmark(f"{one_run} --steps 4300000").stderr  # 3,593 seconds
+
+
 @pytest.mark.parametrize(
     ("words", "count", "preset", "steps"),
     [
