@@ -30,12 +30,13 @@ CRAFTER_RATES |= {"collect_stone": 46.1, "collect_wood": 98.5, "defeat_skeleton"
 CRAFTER_RATES |= {"eat_cow": 67.2, "make_stone_pickaxe": 0.4, "make_stone_sword": 0.6, "make_wood_pickaxe": 86.1}
 CRAFTER_RATES |= {"make_wood_sword": 83.5, "place_furnace": 3.2, "place_plant": 86.9, "place_stone": 44.1}
 CRAFTER_RATES |= {"place_table": 95.6, "wake_up": 88.1}
+CRAFTER_PAPER = {"OCARL": 12.31, "RRL": 4.22, "SMORL": 3.94}  # Table 1
 CRAFTER_PUBLISHED = {
-    "OCARL": "12.31: the last 1M of 25M steps (the paper)",
+    "OCARL": f"{CRAFTER_PAPER['OCARL']}: the last 1M of 25M steps (the paper)",
     "OCARL without OCAP": "-",
     "OCARL without OCMR": "-",
-    "RRL": "4.22: the last 1M of 25M steps (the paper)",
-    "SMORL": "3.94: the last 1M of 25M steps (the paper)",
+    "RRL": f"{CRAFTER_PAPER['RRL']}: the last 1M of 25M steps (the paper)",
+    "SMORL": f"{CRAFTER_PAPER['SMORL']}: the last 1M of 25M steps (the paper)",
     "PPO": "4.6: all of 1M steps (Hafner 2022)",
     "Random": "1.6: all of 1M steps (Hafner 2022)",
     "Object-centric self-attention": "11.1: all of 1M steps (Stanić et al. 2022)",
@@ -142,6 +143,14 @@ def crafter_runs(steps: int = 1_000_000) -> list[ocarl_report.Run]:
     return ocarl_report.label_runs([run for run in runs if run.steps == steps], notes)
 
 
+def crafter_headline() -> Rows:
+    ours = ocarl_report.group(crafter_runs())
+    yield "Method", "Ours, 1M steps", "The paper's, 25M steps"
+    for name in (*(METHODS[script] for script in SCRIPTS), "Random"):
+        score = mean(run.get("crafter", "final_window", "score") for run in ours[name])
+        yield name, f"{score:.2f}", CRAFTER_PAPER.get(name, "-")
+
+
 def crafter_scores() -> Rows:
     figures = ("final_window", "score"), ("all", "score"), ("final_window", "return_mean")
     ours = ocarl_report.group(crafter_runs())
@@ -241,7 +250,14 @@ def bfloat16() -> Rows:
 # ------------------------------------------------------------------------------------------------------------ The pages
 
 HUNTER_TABLES = headline, claims, paper_preset, quick_preset, hunter_detectors, learning_rates
-CRAFTER_TABLES = crafter_scores, crafter_claims, crafter_achievements, crafter_learning_rates, crafter_detector
+CRAFTER_TABLES = (
+    crafter_headline,
+    crafter_scores,
+    crafter_claims,
+    crafter_achievements,
+    crafter_learning_rates,
+    crafter_detector,
+)
 OTHER_TABLES = focus_departures, minigrid, minatar, small_objects, speed, bfloat16
 TABLES = {table.__name__: table for table in (*HUNTER_TABLES, *CRAFTER_TABLES, *OTHER_TABLES)}
 
