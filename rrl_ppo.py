@@ -625,9 +625,13 @@ def prepare(args: Args) -> tuple[Agent, dict[str, Any] | None]:
     if args.init_from and not (earlier or args.eval_only):
         take_weights(args, agent, load_checkpoint(args.init_from))
     agent.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if getattr(args, "bfloat16", False) and device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
-        hunter_env.warn("This CPU has no bfloat16 instructions, so --bfloat16 makes it many times slower.")
+    if getattr(args, "bfloat16", False) and device.type == "cpu" and is_x86_without_bfloat16():
+        hunter_env.warn("This CPU has no bfloat16 instructions, so --bfloat16 makes it slower, on some many times.")
     return agent, earlier
+
+
+def is_x86_without_bfloat16() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and not torch.cpu._is_avx512_bf16_supported()
 
 
 def take_weights(args: Args, agent: Agent, source: dict[str, Any]) -> None:

@@ -153,6 +153,23 @@ def test_bfloat16_narrows_the_encoder_alone():
     assert torch.cosine_similarity(*flat, dim=0) > 0.99
 
 
+@pytest.mark.parametrize(
+    ("vectors", "has_bfloat16", "flag", "warns"),
+    [
+        ("AVX2", False, "--bfloat16", True),
+        ("AVX512", False, "--bfloat16", True),
+        ("AVX512", True, "--bfloat16", False),
+        ("AVX512", False, "", False),
+        ("DEFAULT", False, "--bfloat16", False),  # ARM, of which nothing is known
+    ],
+)
+def test_bfloat16_warns_where_it_is_slower(vectors, has_bfloat16, flag, warns, monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
+    ocarl_ppo.prepare(ocarl_ppo.parse_args(f"{TINY} {flag}".split()))
+    assert ("no bfloat16 instructions" in capsys.readouterr().err) == warns
+
+
 @pytest.mark.gpu
 @needs_a_gpu
 @every_ppo_script
