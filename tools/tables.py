@@ -92,6 +92,14 @@ def claims() -> Rows:
     yield from ocarl_report.claims_table(ocarl_report.judge(ocarl_report.label_runs(runs, notes)))
 
 
+def entropy_search() -> Rows:
+    yield "Method", "Trained on", "Learning rate", "Entropy bonus", "Return there", "On Z4C4", "Shoots a zombie in line"
+    for run in results("search/*_ppo__Z*__lr*__ent*"):
+        args, on_z4c4 = run["args"], run["eval"][Z4C4]
+        settings = METHODS[run["script"]], short(args["env_id"]), args["learning_rate"], args["ent_coef"]
+        yield *settings, with_error(run["eval"][args["env_id"]]), with_error(on_z4c4), f"{on_z4c4['shot_rate']:.0%}"
+
+
 def paper_preset() -> Rows:
     (run,) = results(f"paper/{Z1C1}__{OCARL}__1")
     yield (
@@ -249,7 +257,7 @@ def bfloat16() -> Rows:
 
 # ------------------------------------------------------------------------------------------------------------ The pages
 
-HUNTER_TABLES = headline, claims, paper_preset, quick_preset, hunter_detectors, learning_rates
+HUNTER_TABLES = headline, claims, entropy_search, paper_preset, quick_preset, hunter_detectors, learning_rates
 CRAFTER_TABLES = (
     crafter_headline,
     crafter_scores,
