@@ -304,14 +304,14 @@ def _scripted_actions(grids: np.ndarray) -> np.ndarray:
     free = ~zombies & (cells != WALL)
     safe = free & ~zombies[:, NEIGHBOUR].any(2)
     goal = safe & ((cells == COW) | (zombies.astype(np.float32) @ RAYS.any(1).astype(np.float32) > 0))
-    distance = np.where(goal, 0, CELLS)
+    distance = np.where(goal, 0, CELLS).T.astype(np.int8, order="C")  # (cell, N): whole rows are quick to gather
     while True:  # breadth-first, on all boards at once
-        nearer = np.where(safe, np.minimum(distance, distance[:, NEIGHBOUR].min(2) + 1), distance)
+        nearer = np.where(safe.T, np.minimum(distance, distance[NEIGHBOUR].min(1) + 1), distance)
         if (nearer == distance).all():
             break
         distance = nearer
     options = np.column_stack([here, NEIGHBOUR[here]])  # where actions 0 to 4 lead
-    cost = (distance + 100 * ~safe + 1000 * ~free)[boards[:, None], options]
+    cost = (distance.T + 100 * ~safe + 1000 * ~free)[boards[:, None], options]
     return np.where(in_line.any(1), SHOOT + in_line.argmax(1), cost.argmin(1))
 
 
