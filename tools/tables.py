@@ -180,6 +180,21 @@ def crafter_achievements() -> Rows:
         yield name.replace("_", " "), *(f"{x:.1f}" for x in (*rates, CRAFTER_RATES.get(name, 0)))
 
 
+def crafter_longer() -> Rows:
+    (shorter,), (longer,) = (results(f"crafter/Crafter-v0__{OCARL}__1__crafter{x}") for x in ("", "__5000000-steps"))
+    yield "OCARL", "Seed 1, 1M steps", "Seed 1, 5M steps", "The paper's, 25M steps"
+
+    def row(name: str, span: str, figure: str, theirs: float | str) -> Sequence[Any]:
+        return name, *(f"{run['crafter'][span][figure]:.2f}" for run in (shorter, longer)), theirs
+
+    yield row("Score at the end", "final_window", "score", CRAFTER_PAPER["OCARL"])
+    yield row("Score, all episodes", "all", "score", "-")
+    yield row("Return at the end", "final_window", "return_mean", "-")
+    for name in ("collect_coal", "place_furnace", "make_stone_pickaxe", "collect_iron", "collect_diamond"):
+        rates = (run["crafter"]["final_window"]["success_rates"][name] for run in (shorter, longer))
+        yield f"{name.replace('_', ' ').capitalize()}, %", *(f"{x:.1f}" for x in (*rates, CRAFTER_RATES.get(name, 0)))
+
+
 def crafter_search(script: str) -> dict[str, Result]:
     """Learning rate -> the `crafter` part of the run that tried it."""
     return {rate: results(f"search/{script}__crafter__lr{rate}")[0]["crafter"] for rate in CRAFTER_LEARNING_RATES}
@@ -263,6 +278,7 @@ CRAFTER_TABLES = (
     crafter_scores,
     crafter_claims,
     crafter_achievements,
+    crafter_longer,
     crafter_learning_rates,
     crafter_detector,
 )
