@@ -15,6 +15,7 @@ import ocarl_report
 from helpers import PPO_SCRIPTS, ROOT, SHIPPED
 
 Z4C4 = "Hunter-Z4C4-v0"
+SEARCHED_WITH = {"preset": "quick", "total_timesteps": 768_000, "gamma": 0.99, "gae_lambda": 0.9}
 tables = runpy.run_path(ROOT / "tools/tables.py")
 
 
@@ -54,6 +55,23 @@ def test_a_shipped_detector_is_the_one_whose_scores_are_published(game):
 def test_a_baseline_uses_the_learning_rate_that_won_its_search(script):
     best = max(results(f"search/{script.SCRIPT}__lr*/result.json"), key=lambda run: run["eval"][Z4C4]["return_mean"])
     assert script.PRESETS["quick"]["learning_rate"] == best["args"]["learning_rate"]
+
+
+@pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
+def test_every_method_had_the_same_search(script):
+    trials = tables["hunter_search"](script.SCRIPT)
+    first_round = [(1e-3, 0.02), (1e-3, 0.06)]
+    _, bonus = max(first_round, key=lambda settings: mean(tables["searched_returns"](trials[settings])))
+    assert set(trials) == {*first_round, (5e-4, bonus), (2e-3, bonus)}
+    for run in results(f"search/{script.SCRIPT}__Z*__ent*"):
+        assert [run["args"][name] for name in SEARCHED_WITH] == list(SEARCHED_WITH.values())
+        assert run["args"]["seed"] == 11
+
+
+def test_the_retuned_runs_use_the_settings_that_won_the_search():
+    for run in results("retuned/*"):
+        assert [run["args"][name] for name in SEARCHED_WITH] == list(SEARCHED_WITH.values())
+        assert (run["args"]["learning_rate"], run["args"]["ent_coef"]) == tables["best_settings"](run["script"])
 
 
 @pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)

@@ -92,12 +92,54 @@ def claims() -> Rows:
     yield from ocarl_report.claims_table(ocarl_report.judge(ocarl_report.label_runs(runs, notes)))
 
 
+def hunter_search(script: str) -> dict[tuple[float, float], dict[str, Result]]:
+    """(learning rate, entropy bonus) -> task -> that run's scores, for the settings tried on both tasks."""
+    found: dict[tuple[float, float], dict[str, Result]] = {}
+    for run in results(f"search/{script}__Z*__lr*__ent*"):
+        args = run["args"]
+        found.setdefault((args["learning_rate"], args["ent_coef"]), {})[args["env_id"]] = run["eval"]
+    return {settings: found[settings] for settings in sorted(found) if set(found[settings]) == {MIX_1, Z4C4}}
+
+
+def searched_returns(trial: dict[str, Result]) -> list[float]:
+    """The three returns whose mean judges a trial of the search."""
+    return [trial[task][tested_on]["return_mean"] for task, tested_on in ((MIX_1, MIX_1), (MIX_1, Z4C4), (Z4C4, Z4C4))]
+
+
+def best_settings(script: str) -> tuple[float, float]:
+    trials = hunter_search(script)
+    return max(trials, key=lambda settings: mean(searched_returns(trials[settings])))
+
+
 def entropy_search() -> Rows:
-    yield "Method", "Trained on", "Learning rate", "Entropy bonus", "Return there", "On Z4C4", "Shoots a zombie in line"
-    for run in results("search/*_ppo__Z*__lr*__ent*"):
-        args, on_z4c4 = run["args"], run["eval"][Z4C4]
-        settings = METHODS[run["script"]], short(args["env_id"]), args["learning_rate"], args["ent_coef"]
-        yield *settings, with_error(run["eval"][args["env_id"]]), with_error(on_z4c4), f"{on_z4c4['shot_rate']:.0%}"
+    yield (
+        "Method",
+        "Learning rate",
+        "Entropy bonus",
+        "Z1C0/Z0C1",
+        "From there, on Z4C4",
+        "Shots at a zombie in line",
+        "Trained on Z4C4",
+        "Mean of the returns",
+    )
+    for script in SCRIPTS:
+        for settings, trial in hunter_search(script).items():
+            apart, transferred, together = scores = searched_returns(trial)
+            shots = trial[MIX_1][Z4C4]["shot_rate"]
+            overall = f"**{mean(scores):.2f}**" if settings == best_settings(script) else f"{mean(scores):.2f}"
+            figures = f"{apart:.2f}", f"{transferred:.2f}", f"{shots:.0%}", f"{together:.2f}"
+            yield METHODS[script], *settings, *figures, overall
+
+
+def retuned() -> Rows:
+    yield "Trained on", "Return there", "On Z4C4", "On Z4C4, seed by seed", "Shots at a zombie in line"
+    for task in TASKS:
+        scores = [run["eval"] for run in results(f"retuned/{task}__{OCARL}__?")]
+        there = mean(score[task]["return_mean"] for score in scores)
+        on_z4c4 = [score[Z4C4]["return_mean"] for score in scores]
+        shots = mean(score[Z4C4]["shot_rate"] for score in scores)
+        by_seed = ", ".join(f"{x:.2f}" for x in on_z4c4)
+        yield short(task), f"{there:.2f}", f"{mean(on_z4c4):.2f}", by_seed, f"{shots:.0%}"
 
 
 def paper_preset() -> Rows:
@@ -272,7 +314,7 @@ def bfloat16() -> Rows:
 
 # ------------------------------------------------------------------------------------------------------------ The pages
 
-HUNTER_TABLES = headline, claims, entropy_search, paper_preset, quick_preset, hunter_detectors, learning_rates
+HUNTER_TABLES = headline, claims, entropy_search, retuned, paper_preset, quick_preset, hunter_detectors, learning_rates
 CRAFTER_TABLES = (
     crafter_headline,
     crafter_scores,
