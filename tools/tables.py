@@ -142,6 +142,14 @@ def retuned() -> Rows:
         yield short(task), f"{there:.2f}", f"{mean(on_z4c4):.2f}", by_seed, f"{shots:.0%}"
 
 
+def retuned_modules() -> Rows:
+    yield "Disabled module", "On Z4C0", "On Z0C4"
+    for module in ("none", "zombie", "cow"):
+        scores = [run["eval"] for run in results(f"retuned/modules/*__disable-{module}")]
+        means = (mean(score[task]["return_mean"] for score in scores) for task in ("Hunter-Z4C0-v0", "Hunter-Z0C4-v0"))
+        yield module, *(f"{x:.2f}" for x in means)
+
+
 def paper_preset() -> Rows:
     (run,) = results(f"paper/{Z1C1}__{OCARL}__1")
     yield (
@@ -314,7 +322,17 @@ def bfloat16() -> Rows:
 
 # ------------------------------------------------------------------------------------------------------------ The pages
 
-HUNTER_TABLES = headline, claims, entropy_search, retuned, paper_preset, quick_preset, hunter_detectors, learning_rates
+HUNTER_TABLES = (
+    headline,
+    claims,
+    entropy_search,
+    retuned,
+    retuned_modules,
+    paper_preset,
+    quick_preset,
+    hunter_detectors,
+    learning_rates,
+)
 CRAFTER_TABLES = (
     crafter_headline,
     crafter_scores,
