@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cnn_ppo
+import focus_continuous
 import focus_dreamer
 import hunter_env
 import ocarl_ppo
@@ -14,7 +15,7 @@ import ocarl_report
 import rrl_ppo
 import smorl_ppo
 import space_pretrain
-from helpers import ROOT, agent_of, checkpoint, curves, result
+from helpers import ROOT, TINY_ROBOT, agent_of, checkpoint, curves, result
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format1"
 FRAMES = torch.from_numpy(hunter_env.TILES[torch.arange(64).view(8, 8) % 7 % 5].swapaxes(1, 2).reshape(1, 64, 64, 3))
@@ -92,3 +93,11 @@ def test_the_focus_checkpoint_resumes_with_its_replay(run, capsys):
 def test_the_pretrained_modules_fine_tune():
     focus_dreamer.main(f"--pretrained {FIXTURES / 'focus-pretrained.pt'} --run-dir run --eval-episodes 2".split())
     assert (result()["steps"], result()["args"]["method"]) == (32, "random")
+
+
+@pytest.mark.slow
+def test_a_stopped_robot_run_resumes(capsys):
+    shutil.unpack_archive(FIXTURES / "focus_continuous-stopped.zip")
+    focus_continuous.main(f"{TINY_ROBOT} --total-timesteps 200 --learning-starts 60 --save-every 50".split())
+    assert "Resuming at step 50" in capsys.readouterr().out and result()["steps"] == 200
+    assert [step for step, _ in curves()["charts/contact_rate"]] == [50, 100, 150, 200]
