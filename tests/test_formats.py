@@ -100,4 +100,4 @@ def test_a_stopped_robot_run_resumes(capsys):
     shutil.unpack_archive(FIXTURES / "focus_continuous-stopped.zip")
     focus_continuous.main(f"{TINY_ROBOT} --total-timesteps 200 --learning-starts 60 --save-every 50".split())
     assert "Resuming at step 50" in capsys.readouterr().out and result()["steps"] == 200
-    assert [step for step, _ in curves()["charts/contact_rate"]] == [50, 100, 150, 200]
+    assert [step for step, _ in curves()["charts/episodic_contact_rate"]] == [50, 100, 150, 200]
