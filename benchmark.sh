@@ -288,7 +288,7 @@ training() {
     quick:* | paper:smorl*) speed=1200 ;;
     *) speed=105 ;;
   esac
-  case $preset in quick) cost=${steps:-614400} ;; crafter) cost=${steps:-1000000} ;; *) cost=${steps:-5000000} ;; esac
+  case $preset in quick) cost=${steps:-768000} ;; crafter) cost=${steps:-1000000} ;; *) cost=${steps:-5000000} ;; esac
   case $preset:$script in quick:focus_continuous) cost=${steps:-150000} ;; paper:focus*) cost=${steps:-1050000} ;; esac
   cost=$((10 + cost / speed))
   [ ! -f "$folder/result.json" ] || cost=0

@@ -83,7 +83,7 @@ def test_an_estimate_just_short_of_an_hour_is_rounded_to_the_hour():
 @pytest.mark.parametrize(
     ("words", "count", "preset", "steps"),
     [
-        ("ablations", 3 * (4 + 6 + 4), "quick", 614_400),
+        ("ablations", 3 * (4 + 6 + 4), "quick", 768_000),
         ("paper", 12 * (16 + 6 + 4), "paper", 5_000_000),
         ("crafter", 3 * 6, "crafter", 1_000_000),
         ("crafter --preset quick", 6, "quick", 307_200),
@@ -194,7 +194,7 @@ def test_a_result_with_other_settings_is_not_taken_for_the_jobs():
     tiny(cnn_ppo)
     shutil.copytree("run", "my runs/quick/Hunter-Z1C1-v0__cnn_ppo__1")
     outcome = benchmark("--methods cnn --tasks Z1C1 --seeds 1")
-    assert outcome.returncode == 2 and "--total-timesteps 64 (not 614400)" in outcome.stderr
+    assert outcome.returncode == 2 and "--total-timesteps 64 (not 768000)" in outcome.stderr
     assert not Path("started").exists()
 
 

@@ -50,9 +50,10 @@ def test_same_name_same_text(a, b):
         pytest.fail(f"these copies differ:\n{diff}", pytrace=False)
 
 
-def test_a_shared_flag_has_one_default_and_the_presets_differ_in_the_learning_rate_at_most():
+def test_a_shared_flag_has_one_default_and_the_presets_differ_only_in_what_was_searched():
+    searched = {"paper": set(), "quick": {"learning_rate", "ent_coef"}, "crafter": {"learning_rate"}}
     for a, b in itertools.combinations(PPO_SCRIPTS, 2):
-        for preset, free in {"paper": set(), "quick": {"learning_rate"}, "crafter": {"learning_rate"}}.items():
+        for preset, free in searched.items():
             ours, theirs = (vars(script.parse_args(["--preset", preset])) for script in (a, b))
             differing = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
             assert differing <= free | {"run_dir", "preset_values"}

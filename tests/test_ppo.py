@@ -106,5 +106,6 @@ def test_the_pixel_baselines_learn_to_read_a_signal(script):
 @pytest.mark.slow
 def test_smorl_learns_to_aim_from_objects():
     flags = "--preset quick --env-id Hunter-Z4C0-v0 --total-timesteps 133120 --eval-every 1e6"
+    flags += " --learning-rate 2e-3 --ent-coef 0.02 --gamma 0.98 --gae-lambda 0.85"  # for a sixth of the preset's steps
     score = smorl_ppo.train(smorl_ppo.parse_args(f"{flags} --eval-env-ids Hunter-Z4C0-v0".split()))["eval"]
     assert score["Hunter-Z4C0-v0"]["return_mean"] > 4.5  # shooting without looking scores 4.0

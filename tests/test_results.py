@@ -12,10 +12,15 @@ import pytest
 import hunter_env
 import ocarl_ppo
 import ocarl_report
+import rrl_ppo
 from helpers import PPO_SCRIPTS, ROOT, SHIPPED
 
 Z4C4 = "Hunter-Z4C4-v0"
 SEARCHED_WITH = {"preset": "quick", "total_timesteps": 768_000, "gamma": 0.99, "gae_lambda": 0.9}
+LOW_ENTROPY = "--preset quick --gamma 0.98 --gae-lambda 0.85 --ent-coef 0.02"
+PUBLISHED_WITH = dict.fromkeys(("quick", "ablations", "focus"), "--preset quick")
+PUBLISHED_WITH |= dict.fromkeys(("low-entropy", "minigrid", "minatar"), LOW_ENTROPY)
+PUBLISHED_WITH["crafter"] = "--preset crafter"
 tables = runpy.run_path(ROOT / "tools/tables.py")
 
 
@@ -45,16 +50,17 @@ def test_the_quick_preset_solves_z1c1():
     assert mean(tables["returns"]("ocarl_ppo", "Hunter-Z1C1-v0")) >= 6.3
 
 
+@pytest.mark.parametrize(("task", "least"), [("Z1C0-Z0C1", 8.5), ("Z1C1", 11), ("Z4C0-Z0C4", 6), ("Z4C4", 9)])
+def test_the_quick_preset_reaches_its_return_on_z4c4(task, least):
+    returns = tables["returns"]("ocarl_ppo", f"Hunter-{task}-v0", Z4C4)
+    assert mean(returns) >= least
+    assert min(returns) > ocarl_report.progress()  # no seed stalls
+
+
 @pytest.mark.parametrize("game", ["hunter", "crafter"])
 def test_a_shipped_detector_is_the_one_whose_scores_are_published(game):
     detector = ocarl_ppo.load(SHIPPED / f"{game}.pt", "detector")
     assert detector["id"] == results(f"detectors/{game}-seed1/result.json")[0]["detector_id"]
-
-
-@pytest.mark.parametrize("script", PPO_SCRIPTS[1:], ids=lambda script: script.SCRIPT)
-def test_a_baseline_uses_the_learning_rate_that_won_its_search(script):
-    best = max(results(f"search/{script.SCRIPT}__lr*/result.json"), key=lambda run: run["eval"][Z4C4]["return_mean"])
-    assert script.PRESETS["quick"]["learning_rate"] == best["args"]["learning_rate"]
 
 
 @pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
@@ -68,10 +74,11 @@ def test_every_method_had_the_same_search(script):
         assert run["args"]["seed"] == 11
 
 
-def test_the_retuned_runs_use_the_settings_that_won_the_search():
-    for run in results("retuned/*"):
-        assert [run["args"][name] for name in SEARCHED_WITH] == list(SEARCHED_WITH.values())
-        assert (run["args"]["learning_rate"], run["args"]["ent_coef"]) == tables["best_settings"](run["script"])
+@pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
+def test_the_quick_preset_has_the_settings_that_won_its_search(script):
+    args = script.parse_args(["--preset", "quick"])
+    assert {name: getattr(args, name) for name in SEARCHED_WITH} == SEARCHED_WITH
+    assert (args.learning_rate, args.ent_coef) == tables["best_settings"](script.SCRIPT)
 
 
 @pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
@@ -94,14 +101,16 @@ def test_the_papers_success_rates_give_its_score():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", ["quick", "ablations", "crafter", "minigrid", "minatar", "focus"])
+@pytest.mark.parametrize("folder", PUBLISHED_WITH)
 def test_the_published_runs_used_todays_preset(folder):
-    preset = "crafter" if folder == "crafter" else "quick"
     for run in results(f"{folder}/*/result.json"):
         if run["kind"] == "reference":
             continue
         script = importlib.import_module(run["script"])
-        changed = script.changes(script.Args(**run["args"]), script.parse_args(["--preset", preset]))
+        flags = PUBLISHED_WITH[folder].split()
+        if script is rrl_ppo and PUBLISHED_WITH[folder] == LOW_ENTROPY:
+            flags += ["--learning-rate", "5e-4"]
+        changed = script.changes(script.Args(**run["args"]), script.parse_args(flags))
         assert set(changed) <= {"env_id", "seed", "total_timesteps", "detector", "method", "ocap", "ocmr", "drop_prob"}
 
 

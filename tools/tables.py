@@ -21,7 +21,9 @@ Rows = Iterator[Sequence[Any]]
 Result = dict[str, Any]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TASKS = MIX_1, Z1C1, MIX_4, Z4C4 = tuple(f"Hunter-{x}-v0" for x in ("Z1C0-Z0C1", "Z1C1", "Z4C0-Z0C4", "Z4C4"))
+SIMPLE_TASKS = MIX_1, Z1C1, MIX_4
 SCRIPTS = OCARL, RRL, SMORL, CNN = "ocarl_ppo", "rrl_ppo", "smorl_ppo", "cnn_ppo"
+PAPER_MODULES = {"none": (8.27, 8.29), "zombie": (1.17, 8.13), "cow": (8.32, 4.90)}  # Table 2
 CRAFTER_COUNTS = {"water": 2.76, "grass": 46.5, "stone": 1.09, "path": 0.36, "sand": 0.94, "tree": 2.24}  # Table 5
 CRAFTER_COUNTS |= {"lava": 0.018, "coal": 0.094, "iron": 0.0294, "diamond": 0.0025, "table": 0.0108, "furnace": 0}
 CRAFTER_COUNTS |= {"player": 1, "cow": 0.495, "zombie": 0.14, "skeleton": 0.0947, "arrow": 0.0973, "plant": 0.165}
@@ -79,8 +81,8 @@ def minutes(run: Result) -> str:
 
 
 def headline() -> Rows:
-    columns = [*((task, task) for task in TASKS), (Z1C1, Z4C4)]
-    yield "Trained on", *map(short, TASKS), "Z1C1, tested on Z4C4"
+    columns = [*((task, task) for task in TASKS), (MIX_1, Z4C4), (Z1C1, Z4C4)]
+    yield "Trained on", *map(short, TASKS), "Z1C0/Z0C1, tested on Z4C4", "Z1C1, tested on Z4C4"
     for script in SCRIPTS:
         yield METHODS[script], *(average(script, *column) for column in columns)
     for policy in ("random", "scripted"):
@@ -131,23 +133,42 @@ def entropy_search() -> Rows:
             yield METHODS[script], *settings, *figures, overall
 
 
-def retuned() -> Rows:
-    yield "Trained on", "Return there", "On Z4C4", "On Z4C4, seed by seed", "Shots at a zombie in line"
-    for task in TASKS:
-        scores = [run["eval"] for run in results(f"retuned/{task}__{OCARL}__?")]
-        there = mean(score[task]["return_mean"] for score in scores)
-        on_z4c4 = [score[Z4C4]["return_mean"] for score in scores]
-        shots = mean(score[Z4C4]["shot_rate"] for score in scores)
-        by_seed = ", ".join(f"{x:.2f}" for x in on_z4c4)
-        yield short(task), f"{there:.2f}", f"{mean(on_z4c4):.2f}", by_seed, f"{shots:.0%}"
+def transfer() -> Rows:
+    yield "On Z4C4: return (shots)", *(f"From {short(task)}" for task in SIMPLE_TASKS)
+    for script in SCRIPTS:
+        cells = []
+        for task in SIMPLE_TASKS:
+            shots = mean(run["eval"][Z4C4]["shot_rate"] for run in hunter_runs(script, task))
+            cells.append(f"{average(script, task, Z4C4)} ({shots:.0%})")
+        yield METHODS[script], *cells
 
 
-def retuned_modules() -> Rows:
-    yield "Disabled module", "On Z4C0", "On Z0C4"
-    for module in ("none", "zombie", "cow"):
-        scores = [run["eval"] for run in results(f"retuned/modules/*__disable-{module}")]
-        means = (mean(score[task]["return_mean"] for score in scores) for task in ("Hunter-Z4C0-v0", "Hunter-Z0C4-v0"))
-        yield module, *(f"{x:.2f}" for x in means)
+def mean_return(pattern: str, tested_on: str) -> str:
+    return f"{mean(run['eval'][tested_on]['return_mean'] for run in results(pattern)):.2f}"
+
+
+def modules() -> Rows:
+    patterns = {module: f"ablations/*__disable-{module}" for module in ("none", "zombie", "cow")}
+    patterns["hunter"] = "search/*__disable-hunter"
+    yield "Disabled module", "On Z4C0", "On Z0C4", "The paper's, on Z4C0", "The paper's, on Z0C4"
+    for module, pattern in patterns.items():
+        ours = (mean_return(pattern, task) for task in ("Hunter-Z4C0-v0", "Hunter-Z0C4-v0"))
+        theirs = [f"{x:.2f}" for x in PAPER_MODULES[module]] if module in PAPER_MODULES else ["-", "-"]
+        yield module, *ours, *theirs
+
+
+def low_entropy_transfer() -> Rows:
+    yield "Return on Z4C4", *(f"From {short(task)}" for task in SIMPLE_TASKS)
+    for name, ending in {"OCARL": "", "Without OCAP": "__no-ocap", "Without OCMR": "__no-ocmr"}.items():
+        yield name, *(mean_return(f"low-entropy/{task}__{OCARL}__?{ending}", Z4C4) for task in SIMPLE_TASKS)
+
+
+def low_entropy_dropped() -> Rows:
+    patterns = {"OCARL": f"{OCARL}__?"}
+    patterns |= {f"p = {p}": f"{OCARL}__?__drop-{p}" for p in (0.25, 0.5, 0.75, 1)}
+    patterns["RRL"] = f"{RRL}__?"
+    yield "", *patterns
+    yield "Return on Z1C1", *(mean_return(f"low-entropy/{Z1C1}__{pattern}", Z1C1) for pattern in patterns.values())
 
 
 def paper_preset() -> Rows:
@@ -176,13 +197,6 @@ def hunter_detectors() -> Rows:
         found = run["discovery"]
         scores = min(found["recall"].values()), found["precision"], found["cell_accuracy"], found["ari"]
         yield run["args"]["seed"], *(f"{x:.4f}" for x in scores)
-
-
-def learning_rates() -> Rows:
-    yield "Baseline", "Return at 5e-4", "Return at 2e-3", "Kept"
-    for script in SCRIPTS[1:]:
-        scores = {rate: results(f"search/{script}__lr{rate}")[0]["eval"][Z4C4] for rate in ("5e-4", "2e-3")}
-        yield METHODS[script], *map(with_error, scores.values()), max(scores, key=lambda x: scores[x]["return_mean"])
 
 
 # -------------------------------------------------------------------------------------------------------------- Crafter
@@ -326,12 +340,13 @@ HUNTER_TABLES = (
     headline,
     claims,
     entropy_search,
-    retuned,
-    retuned_modules,
+    transfer,
+    modules,
+    low_entropy_transfer,
+    low_entropy_dropped,
     paper_preset,
     quick_preset,
     hunter_detectors,
-    learning_rates,
 )
 CRAFTER_TABLES = (
     crafter_headline,
