@@ -91,6 +91,7 @@ class Args:
         0  # learn rewards as this many classes, an odd number; 0: squared error
     )
     masked_latents: bool = False  # r_expl weighs each cell's part of a latent by its mask (not in --model paper)
+    keep_replay: bool = False  # fine-tune on pre-training's steps too, where the original empties the replay
 
     env_id: str = "Hunter-Z4C4-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
@@ -957,7 +958,7 @@ def train(args: Args) -> dict[str, Any]:
             frames = play_step(player, games, replay, frames)
 
             # Learn, once the replay holds enough (lines 9-13, 26-29).
-            emptied_at = pretrain_end if before >= pretrain_end else 0
+            emptied_at = pretrain_end if before >= pretrain_end and not args.keep_replay else 0
             if games.steps - emptied_at >= args.learning_starts:
                 for _ in range(games.steps // args.train_frequency - before // args.train_frequency):
                     learner.update(replay.sample(args.batch_size, args.batch_length, device), phase)
@@ -966,7 +967,8 @@ def train(args: Args) -> dict[str, Any]:
             if games.steps == pretrain_end:
                 store(run.folder / "pretrained.pt", "pretrained", args, {"agent": agent.state_dict()})
                 run.kept["pretraining"] = {"steps": pretrain_end, **score_pretraining(args, agent)}
-                replay.clear()
+                if not args.keep_replay:
+                    replay.clear()
                 frames = begin_episodes(player, games, replay)
 
             if games.steps == total:

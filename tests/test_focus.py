@@ -254,6 +254,16 @@ def test_the_replay_holds_what_happened_and_starts_afresh_for_fine_tuning(monkey
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("flag", "held", "updates"), [("--keep-replay", 64, 7), ("--no-keep-replay", 32, 6)])
+def test_a_kept_replay_serves_fine_tuning_from_its_first_step(flag, held, updates, monkeypatch):
+    replays, sample = [], focus.Replay.sample
+    monkeypatch.setattr(focus.Replay, "sample", lambda *x: (replays.append(copy.deepcopy(x[0])), sample(*x))[1])
+    tiny(f"{flag} --num-envs 1 --learning-starts 16")
+    steps = sample(replays[-1], 1, len(replays[-1].streams[0]), "cpu")
+    assert (~steps["first"]).sum() == held and len(replays) == updates
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "acting", "learning"),
     [
