@@ -9,8 +9,8 @@ usage() {
 bash benchmark.sh [SUITE] [OPTIONS] [-- FLAGS FOR EVERY SCRIPT]
 
 Suites:
-  quick       (default) 4 methods x the paper's 4 Hunter tasks x 3 seeds, quick preset
-  ablations   Fig. 6, Fig. 7 and Table 2, quick preset; shares the full method's runs with `quick`
+  quick       (default) 4 methods x the paper's 4 Hunter tasks x 6 seeds, quick preset
+  ablations   Fig. 6, Fig. 7 and Table 2, 3 seeds, quick preset; shares the full method's runs with `quick`
   paper       both of those with the paper's preset and 12 seeds
   crafter     4 methods, 2 ablations and random play: crafter preset, 1M steps, 3 seeds (--preset paper: 25M, 12)
   focus       FOCUS, its baselines, and OCARL at equal steps; 2 seeds
@@ -144,7 +144,7 @@ done
 comparison="ocarl rrl smorl cnn" ablations="no-ocap no-ocmr drop modules"
 known="$comparison $ablations" default_tasks="Z1C0-Z0C1 Z1C1 Z4C0-Z0C4 Z4C4" default_seeds=1-3 default_steps=''
 case ${suite:=quick} in
-  quick) default_methods=$comparison ;;
+  quick) default_methods=$comparison default_seeds=1-6 ;;
   ablations) default_methods="ocarl $ablations" ;;
   paper) default_methods=$known preset=${preset:-paper} default_seeds=1-12 ;;
   crafter)

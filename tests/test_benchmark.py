@@ -70,9 +70,9 @@ def started():
 
 def test_the_default_is_the_quick_comparison_seed_by_seed():
     runs = listed("")
-    assert [run["seed"] for run in runs] == [1] * 16 + [2] * 16 + [3] * 16
+    assert [run["seed"] for run in runs] == [seed for seed in range(1, 7) for _ in range(16)]
     assert len({(run["script"], run["env_id"]) for run in runs}) == 16 and {run["preset"] for run in runs} == {"quick"}
-    assert re.search(r"48 to run.*\nEstimate: \d+ h \d+ min", benchmark("--dry-run").stderr)
+    assert re.search(r"96 to run.*\nEstimate: \d+ h \d+ min", benchmark("--dry-run").stderr)
 
 
 def test_an_estimate_just_short_of_an_hour_is_rounded_to_the_hour():
