@@ -85,7 +85,7 @@ def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(0.1)  # a condition may load a checkpoint, and must leave the core to the run that it watches
 
 
 def checkpoint(folder="run"):

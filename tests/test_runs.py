@@ -113,7 +113,7 @@ def test_a_resumed_run_is_bit_identical(script, monkeypatch):
 def test_a_run_survives_ctrl_c_sigterm_and_kill_9():
     flags = f"{TINY} --total-timesteps 2560 --save-every 96 --eval-every 640"
     for number, delay in ((signal.SIGINT, 0), (signal.SIGKILL, 0.013), (signal.SIGTERM, 0), (signal.SIGKILL, 0.09)):
-        process, goal = start(ocarl_ppo, flags), saved_step() + 200
+        process, goal = start(ocarl_ppo, flags), saved_step() + 100
         wait_until(lambda goal=goal: saved_step() > goal)
         time.sleep(delay)
         process.send_signal(number)
