@@ -150,11 +150,14 @@ def mean_return(pattern: str, tested_on: str) -> str:
 def modules() -> Rows:
     patterns = {module: f"ablations/*__disable-{module}" for module in ("none", "zombie", "cow")}
     patterns["hunter"] = "search/*__disable-hunter"
-    yield "Disabled module", "On Z4C0", "On Z0C4", "The paper's, on Z4C0", "The paper's, on Z0C4"
-    for module, pattern in patterns.items():
-        ours = (mean_return(pattern, task) for task in ("Hunter-Z4C0-v0", "Hunter-Z0C4-v0"))
-        theirs = [f"{x:.2f}" for x in PAPER_MODULES[module]] if module in PAPER_MODULES else ["-", "-"]
-        yield module, *ours, *theirs
+    seeds = [run["args"]["seed"] for run in results(patterns["none"])]
+    yield "Tested on", "Disabled module", *(f"Seed {seed}" for seed in seeds), "Mean", "The paper's"
+    for column, task in enumerate(("Hunter-Z4C0-v0", "Hunter-Z0C4-v0")):
+        for module, pattern in patterns.items():
+            by_seed = {run["args"]["seed"]: run["eval"][task]["return_mean"] for run in results(pattern)}
+            ours = [by_seed[seed] for seed in seeds]
+            theirs = f"{PAPER_MODULES[module][column]:.2f}" if module in PAPER_MODULES else "-"
+            yield short(task), module, *(f"{x:.2f}" for x in (*ours, mean(ours))), theirs
 
 
 def low_entropy_transfer() -> Rows:
@@ -185,10 +188,10 @@ def paper_preset() -> Rows:
 
 
 def quick_preset() -> Rows:
-    yield "Seed", "Minutes of training", "Z1C1 (of 7)", "Cleared", "Z4C4 (of 13)", "Cleared"
+    yield "Seed", "Threads", "Minutes of training", "Z1C1 (of 7)", "Cleared", "Z4C4 (of 13)", "Cleared"
     for run in hunter_runs(OCARL, Z1C1):
         cells = (x for score in run["eval"].values() for x in (with_error(score), f"{score['clear_rate']:.0%}"))
-        yield run["args"]["seed"], minutes(run), *cells
+        yield run["args"]["seed"], run["hardware"]["threads"], minutes(run), *cells
 
 
 def hunter_detectors() -> Rows:
