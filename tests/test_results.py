@@ -50,7 +50,9 @@ def test_the_quick_preset_solves_z1c1():
     assert mean(tables["returns"]("ocarl_ppo", "Hunter-Z1C1-v0")) >= 6.3
 
 
-MISSED = pytest.mark.xfail(strict=True, raises=AssertionError, reason="a missed target: see Limits in docs/results.md")
+MISSED = pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="one seed learns late: see Limits in docs/results.md"
+)
 
 
 @pytest.mark.parametrize(
