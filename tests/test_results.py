@@ -19,7 +19,7 @@ Z4C4 = "Hunter-Z4C4-v0"
 SEARCHED_WITH = {"preset": "quick", "total_timesteps": 768_000, "gamma": 0.99, "gae_lambda": 0.9}
 LOW_ENTROPY = "--preset quick --gamma 0.98 --gae-lambda 0.85 --ent-coef 0.02"
 PUBLISHED_WITH = dict.fromkeys(("quick", "ablations", "focus"), "--preset quick")
-PUBLISHED_WITH |= dict.fromkeys(("low-entropy", "minigrid", "minatar"), LOW_ENTROPY)
+PUBLISHED_WITH |= dict.fromkeys(("minigrid", "minatar"), LOW_ENTROPY)
 PUBLISHED_WITH["crafter"] = "--preset crafter"
 tables = runpy.run_path(ROOT / "tools/tables.py")
 

@@ -143,10 +143,6 @@ def transfer() -> Rows:
         yield METHODS[script], *cells
 
 
-def mean_return(pattern: str, tested_on: str) -> str:
-    return f"{mean(run['eval'][tested_on]['return_mean'] for run in results(pattern)):.2f}"
-
-
 def modules() -> Rows:
     patterns = {module: f"ablations/*__disable-{module}" for module in ("none", "zombie", "cow")}
     patterns["hunter"] = "search/*__disable-hunter"
@@ -158,20 +154,6 @@ def modules() -> Rows:
             ours = [by_seed[seed] for seed in seeds]
             theirs = f"{PAPER_MODULES[module][column]:.2f}" if module in PAPER_MODULES else "-"
             yield short(task), module, *(f"{x:.2f}" for x in (*ours, mean(ours))), theirs
-
-
-def low_entropy_transfer() -> Rows:
-    yield "Return on Z4C4", *(f"From {short(task)}" for task in SIMPLE_TASKS)
-    for name, ending in {"OCARL": "", "Without OCAP": "__no-ocap", "Without OCMR": "__no-ocmr"}.items():
-        yield name, *(mean_return(f"low-entropy/{task}__{OCARL}__?{ending}", Z4C4) for task in SIMPLE_TASKS)
-
-
-def low_entropy_dropped() -> Rows:
-    patterns = {"OCARL": f"{OCARL}__?"}
-    patterns |= {f"p = {p}": f"{OCARL}__?__drop-{p}" for p in (0.25, 0.5, 0.75, 1)}
-    patterns["RRL"] = f"{RRL}__?"
-    yield "", *patterns
-    yield "Return on Z1C1", *(mean_return(f"low-entropy/{Z1C1}__{pattern}", Z1C1) for pattern in patterns.values())
 
 
 def paper_preset() -> Rows:
@@ -345,8 +327,6 @@ HUNTER_TABLES = (
     entropy_search,
     transfer,
     modules,
-    low_entropy_transfer,
-    low_entropy_dropped,
     paper_preset,
     quick_preset,
     hunter_detectors,
