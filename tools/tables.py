@@ -262,6 +262,7 @@ def crafter_learning_rates() -> Rows:
 def focus_departures() -> Rows:
     yield (
         "`--explore`",
+        "`--keep-replay`",
         "Explorer's cows an episode",
         "Predicted for a cow",
         "For walking into a zombie",
@@ -270,7 +271,8 @@ def focus_departures() -> Rows:
     for run in results("search/focus_dreamer__bins-*"):
         score, eaten = run["eval"][Z4C4], run["pretraining"]["interactions"]["cows_eaten"]
         predicted = (f"{score['rewards'][event]['predicted']:.2f}" for event in ("cow", "zombie"))
-        yield run["args"]["explore"] or "zombie,cow", f"{eaten:.2f}", *predicted, with_error(score)
+        flags = run["args"]["explore"] or "zombie,cow", "yes" if run["args"].get("keep_replay") else "no"
+        yield *flags, f"{eaten:.2f}", *predicted, with_error(score)
 
 
 def minigrid() -> Rows:
