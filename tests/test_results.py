@@ -125,6 +125,18 @@ def test_the_published_runs_used_todays_preset(folder):
         assert set(changed) <= {"env_id", "seed", "total_timesteps", "detector", "method", "ocap", "ocmr", "drop_prob"}
 
 
+@pytest.mark.parametrize("script", [ocarl_ppo, rrl_ppo], ids=lambda script: script.SCRIPT)
+@pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef")])
+def test_a_study_of_one_flag_changes_that_alone_and_has_three_seeds_a_value(script, folder, flag):
+    seeds = {}
+    for run in results(f"{folder}/*__{script.SCRIPT}__*"):
+        args = script.Args(**run["args"])
+        preset = script.parse_args(["--preset", "quick", "--env-id", args.env_id, "--seed", str(args.seed)])
+        assert set(script.changes(args, preset)) == {flag}
+        seeds.setdefault(run["args"][flag], []).append(args.seed)
+    assert all(found == [1, 2, 3] for found in seeds.values())
+
+
 def test_the_published_paper_run_used_todays_defaults():
     for run in results("paper/*/result.json"):
         assert set(ocarl_ppo.changes(ocarl_ppo.Args(**run["args"]), ocarl_ppo.parse_args([]))) == {"total_timesteps"}

@@ -143,6 +143,19 @@ def transfer() -> Rows:
         yield METHODS[script], *cells
 
 
+def entropy_bonus() -> Rows:
+    yield "Method", "Entropy bonus", "Seeds", "Z1C0/Z0C1", "From there, on Z4C4", "Lowest and highest", "Shots"
+    for script in (OCARL, RRL):
+        runs = results(f"entropy/{MIX_1}__{script}__*") + hunter_runs(script, MIX_1)
+        for bonus in sorted({run["args"]["ent_coef"] for run in runs}):
+            scores = [run["eval"] for run in runs if run["args"]["ent_coef"] == bonus]
+            apart = mean(score[MIX_1]["return_mean"] for score in scores)
+            together = [score[Z4C4]["return_mean"] for score in scores]
+            shots = mean(score[Z4C4]["shot_rate"] for score in scores)
+            figures = f"{apart:.2f}", f"{mean(together):.2f}", f"{min(together):.2f}, {max(together):.2f}"
+            yield METHODS[script], bonus, len(scores), *figures, f"{shots:.0%}"
+
+
 def modules() -> Rows:
     patterns = {module: f"ablations/*__disable-{module}" for module in ("none", "zombie", "cow")}
     patterns["hunter"] = "search/*__disable-hunter"
@@ -328,6 +341,7 @@ HUNTER_TABLES = (
     claims,
     entropy_search,
     transfer,
+    entropy_bonus,
     modules,
     paper_preset,
     quick_preset,
