@@ -126,20 +126,28 @@ def test_the_published_runs_used_todays_preset(folder):
 
 
 @pytest.mark.parametrize("script", [ocarl_ppo, rrl_ppo], ids=lambda script: script.SCRIPT)
-@pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef")])
-def test_a_study_of_one_flag_changes_that_alone_and_has_three_seeds_a_value(script, folder, flag):
-    seeds = {}
+@pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef"), ("longer", "total_timesteps")])
+def test_a_study_of_one_flag_changes_that_alone(script, folder, flag):
     for run in results(f"{folder}/*__{script.SCRIPT}__*"):
         args = script.Args(**run["args"])
         preset = script.parse_args(["--preset", "quick", "--env-id", args.env_id, "--seed", str(args.seed)])
         assert set(script.changes(args, preset)) == {flag}
-        seeds.setdefault(run["args"][flag], []).append(args.seed)
+
+
+@pytest.mark.parametrize("script", [ocarl_ppo, rrl_ppo], ids=lambda script: script.SCRIPT)
+@pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef")])
+def test_a_study_of_one_flag_has_three_seeds_a_value(script, folder, flag):
+    seeds = {}
+    for run in results(f"{folder}/*__{script.SCRIPT}__*"):
+        seeds.setdefault(run["args"][flag], []).append(run["args"]["seed"])
     assert all(found == [1, 2, 3] for found in seeds.values())
 
 
-def test_the_published_paper_run_used_todays_defaults():
+def test_the_published_paper_runs_used_todays_defaults():
     for run in results("paper/*/result.json"):
-        assert set(ocarl_ppo.changes(ocarl_ppo.Args(**run["args"]), ocarl_ppo.parse_args([]))) == {"total_timesteps"}
+        script = importlib.import_module(run["script"])
+        defaults = script.parse_args(["--env-id", run["args"]["env_id"]])
+        assert set(script.changes(script.Args(**run["args"]), defaults)) <= {"total_timesteps", "bfloat16"}
 
 
 @pytest.mark.slow

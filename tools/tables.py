@@ -156,6 +156,17 @@ def entropy_bonus() -> Rows:
             yield METHODS[script], bonus, len(scores), *figures, f"{shots:.0%}"
 
 
+def longer() -> Rows:
+    yield "Method", "Steps", "Z4C0/Z0C4", "From there, on Z4C4", "Each seed on Z4C4", "Shots"
+    for script in (OCARL, RRL):
+        for runs in (hunter_runs(script, MIX_4), results(f"longer/{MIX_4}__{script}__?")):
+            apart = mean(run["eval"][MIX_4]["return_mean"] for run in runs)
+            together = [run["eval"][Z4C4]["return_mean"] for run in runs]
+            shots = mean(run["eval"][Z4C4]["shot_rate"] for run in runs)
+            figures = f"{apart:.2f}", f"{mean(together):.2f}", ", ".join(f"{x:.2f}" for x in together)
+            yield METHODS[script], f"{runs[0]['steps']:,}", *figures, f"{shots:.0%}"
+
+
 def modules() -> Rows:
     patterns = {module: f"ablations/*__disable-{module}" for module in ("none", "zombie", "cow")}
     patterns["hunter"] = "search/*__disable-hunter"
@@ -170,16 +181,14 @@ def modules() -> Rows:
 
 
 def paper_preset() -> Rows:
-    (run,) = results(f"paper/{Z1C1}__{OCARL}__1")
-    yield (
-        "Tested on",
-        *(f"{step:,} steps" for step, _ in run["eval_curves"][Z1C1][1:8:2]),
-        f"{run['steps']:,}",
-        "Cleared",
-    )
-    for task, score in run["eval"].items():
-        along_the_way = (f"{x:.2f}" for _, x in run["eval_curves"][task][1:8:2])
-        yield short(task), *along_the_way, with_error(score), f"{score['clear_rate']:.0%}"
+    runs = results(f"paper/{Z1C1}__*")
+    along_the_way = slice(1, 8, 2)
+    steps = (f"{step:,} steps" for step, _ in runs[0]["eval_curves"][Z1C1][along_the_way])
+    yield "Method", "Tested on", *steps, f"{runs[0]['steps']:,}", "Cleared"
+    for run in runs:
+        for task, score in run["eval"].items():
+            returns = (f"{x:.2f}" for _, x in run["eval_curves"][task][along_the_way])
+            yield METHODS[run["script"]], short(task), *returns, with_error(score), f"{score['clear_rate']:.0%}"
 
 
 def quick_preset() -> Rows:
@@ -342,6 +351,7 @@ HUNTER_TABLES = (
     entropy_search,
     transfer,
     entropy_bonus,
+    longer,
     modules,
     paper_preset,
     quick_preset,
