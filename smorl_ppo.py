@@ -598,9 +598,13 @@ def prepare(args: Args) -> tuple[Agent, dict[str, Any] | None]:
     if args.init_from and not (earlier or args.eval_only):
         take_weights(args, agent, load_checkpoint(args.init_from))
     agent.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if getattr(args, "bfloat16", False) and device.type == "cpu" and is_x86_without_bfloat16():
-        hunter_env.warn("This CPU has no bfloat16 instructions, so --bfloat16 makes it slower, on some many times.")
+    if getattr(args, "bfloat16", False) and lacks_bfloat16(device):
+        hunter_env.warn("This CPU has no bfloat16 instructions, so the encoder runs in float32, which is faster here.")
     return agent, earlier
+
+
+def lacks_bfloat16(device: torch.device) -> bool:
+    return device.type == "cpu" and is_x86_without_bfloat16()
 
 
 def is_x86_without_bfloat16() -> bool:

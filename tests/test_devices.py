@@ -140,7 +140,8 @@ def test_a_gpu_with_too_old_a_driver_is_passed_over_with_the_reason(monkeypatch,
     assert "not available" in refusal(rrl_ppo, "--device cuda")
 
 
-def test_bfloat16_narrows_the_encoder_alone():
+def test_bfloat16_narrows_the_encoder_alone(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     torch.manual_seed(0)
     plain, narrow, dtypes = agent_of(ocarl_ppo), agent_of(ocarl_ppo, "--bfloat16"), []
     narrow.load_state_dict(plain.state_dict())
@@ -163,11 +164,14 @@ def test_bfloat16_narrows_the_encoder_alone():
         ("DEFAULT", False, "--bfloat16", False),  # ARM, of which nothing is known
     ],
 )
-def test_bfloat16_warns_where_it_is_slower(vectors, has_bfloat16, flag, warns, monkeypatch, capsys):
+def test_bfloat16_gives_way_to_float32_where_it_is_slower(vectors, has_bfloat16, flag, warns, monkeypatch, capsys):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
-    ocarl_ppo.prepare(ocarl_ppo.parse_args(f"{TINY} {flag}".split()))
+    (agent, _), dtypes = ocarl_ppo.prepare(ocarl_ppo.parse_args(f"{TINY} {flag}".split())), set()
     assert ("no bfloat16 instructions" in capsys.readouterr().err) == warns
+    agent.encoder.register_forward_hook(lambda _, inputs, output: dtypes.add(output.dtype))
+    outputs_and_gradients(agent, frames_of())
+    assert dtypes == {torch.bfloat16 if flag and not warns else torch.float32}
 
 
 @pytest.mark.gpu
