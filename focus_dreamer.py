@@ -127,7 +127,7 @@ class Args:
     eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
     eval_episodes: Annotated[Int | None, Range(1, 100_000)] = None  # a task, at the end; 500 for Hunter, else 50
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
-    capture_video: bool = False  # save GIFs of the final evaluation under videos/
+    capture_video: bool = False  # save GIFs of the explorer and of the final evaluation under videos/
 
     preset_values: tyro.conf.Suppress[dict[str, Any] | None] = None  # not a flag: a run keeps the preset it began with
 
@@ -1080,6 +1080,8 @@ def write_findings(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict
 # ----------------------------------------------------------------------------------------------------------- Evaluation
 
 REWARD_STEPS = 16  # of each episode in which the reward head is scored
+FILMED = 5  # episodes in a GIF
+FILMED_STEPS = 40  # of each episode in the explorer's
 
 
 @contextlib.contextmanager
@@ -1164,6 +1166,8 @@ def score_pretraining(args: Args, agent: Agent) -> dict[str, Any]:
     """The task actor's return before fine-tuning, and how the explorer compares with uniform actions."""
     episodes, task = args.eval_episodes or hunter_env.default_episodes(args.env_id), Player(agent, agent.task)
     scores = {"eval": {args.env_id: hunter_env.evaluate(task, args.env_id, episodes, watch=task.drop)}}
+    if args.capture_video:
+        film_explorer(agent, args.env_id, Path(args.run_dir, "videos", "explorer.gif"))
     if hunter_env.is_hunter(args.env_id):
         explorer = Player(agent, agent.explorer)
         scores["interactions"] = hunter_env.count_interactions(explorer, args.env_id, episodes, explorer.drop)
@@ -1179,6 +1183,31 @@ def score_pretraining(args: Args, agent: Agent) -> dict[str, Any]:
         scores["imagined_reward"] = {"explorer": ours.mean().item(), "uniform": uniform.mean().item()}
         scores["imagined_reward"]["gap_se"] = ((ours - uniform).std() / max(1, len(means) - 1) ** 0.5).item()
     return scores
+
+
+@aside()
+def film_explorer(agent: Agent, env_id: str, gif: Path) -> None:
+    """The start of some unseen episodes: each frame beside the masks that the model predicts from its state."""
+    reel = []
+    with contextlib.closing(hunter_env.make_env(env_id)) as env:
+        for episode in range(FILMED):
+            player, (frame, _) = Player(agent, agent.explorer), env.reset(seed=hunter_env.EVAL_SEED + episode)
+            for _step in range(FILMED_STEPS):
+                (action,) = player(frame[None].copy())
+                state, _action = player.memory
+                masks, _colours = agent.model.decoder.paint(state)
+                reel.append(beside_masks(frame[None], masks[..., 0].argmax(1).cpu().numpy())[0])
+                frame, _reward, terminated, truncated, _info = env.step(int(action))
+                if terminated or truncated:
+                    break
+    hunter_env.save_gif(reel, gif)
+
+
+def beside_masks(frames: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    """Each frame, and on its right the same with the predicted objects in colour."""
+    colours = np.array([(0, 0, 0), (230, 97, 0), (0, 114, 178), (0, 158, 115), (204, 121, 167)], np.uint8)
+    painted = np.where(masks[..., None] > 0, colours[1 + (masks - 1) % (len(colours) - 1)], frames // 2)
+    return np.concatenate([frames, painted], 2)
 
 
 @aside()

@@ -297,9 +297,24 @@ def test_what_a_finished_run_holds_and_evaluating_it_again():
     assert (outcome["format"], outcome["steps"], outcome["pretraining"]["steps"]) == (1, 64, 32)
     assert set(outcome["pretraining"]) == {"steps", "eval", "interactions", "imagined_reward"}
     assert Image.open("run/model.png").size == (10 * 66 + 8, 7 * 66) and Path(f"run/videos/{Z4C4}.gif").exists()
+    assert Image.open("run/videos/explorer.gif").size == (512, 256)
     assert EventAccumulator("run").Reload().Tags()["images"] == ["model"]
     assert focus.train(focus.parse_args("--eval-only --run-dir run".split()))["eval"] == outcome["eval"]
     assert tiny() == outcome == result()
+
+
+def test_the_explorers_film_shows_each_frame_beside_the_predicted_masks(monkeypatch):
+    monkeypatch.setattr(focus, "FILMED_STEPS", 2)
+    agent, reel, before = agent_of(), [], torch.get_rng_state()
+    masks = torch.zeros(1, 5, 64, 64, 1)
+    masks[0, hunter_env.COW, :8] = 1  # the model sees cows along the top, whatever is there
+    monkeypatch.setattr(agent.model.decoder, "paint", lambda state: (masks, None))
+    monkeypatch.setattr(hunter_env, "save_gif", lambda frames, path: reel.extend(frames))
+    focus.film_explorer(agent, Z4C4, Path("explorer.gif"))
+    left, right = np.hsplit(reel[0], 2)
+    assert np.array_equal(left, hunter_env.make_env(Z4C4).reset(seed=hunter_env.EVAL_SEED)[0])
+    assert (right[:8] == (0, 158, 115)).all() and np.array_equal(right[8:], left[8:] // 2)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.slow
