@@ -135,7 +135,7 @@ def test_a_study_of_one_flag_changes_that_alone(script, folder, flag):
 
 
 @pytest.mark.parametrize("script", [ocarl_ppo, rrl_ppo], ids=lambda script: script.SCRIPT)
-@pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef")])
+@pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef"), ("longer", "total_timesteps")])
 def test_a_study_of_one_flag_has_three_seeds_a_value(script, folder, flag):
     seeds = {}
     for run in results(f"{folder}/*__{script.SCRIPT}__*"):
