@@ -92,6 +92,7 @@ class Args:
     )
     masked_latents: bool = False  # r_expl weighs each cell's part of a latent by its mask (not in --model paper)
     keep_replay: bool = False  # fine-tune on pre-training's steps too, where the original empties the replay
+    rehearsal: Share = 0.0  # or: set those steps aside, and draw just this share of each batch from them
 
     env_id: str = "Hunter-Z4C4-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
@@ -819,8 +820,10 @@ class Replay:
         ]
     )
 
-    def __init__(self, num_envs: int, capacity: int) -> None:
+    def __init__(self, num_envs: int, capacity: int, rehearsal: float = 0.0) -> None:
         self.streams: list[deque[bytes]] = [deque(maxlen=capacity // num_envs) for _ in range(num_envs)]
+        self.earlier: list[deque[bytes]] = []  # the streams that were set aside
+        self.rehearsal = rehearsal  # their share of a batch
 
     def add(self, envs: np.ndarray, **fields: Any) -> None:
         steps = np.zeros(len(envs), self.STEP)
@@ -831,23 +834,28 @@ class Replay:
 
     def sample(self, size: int, length: int, device: torch.device) -> dict[str, Tensor]:
         """Windows, each field as (length, size, ...)."""
-        streams = [self.streams[i] for i in torch.randint(len(self.streams), (size,)).tolist()]
+        rehearsed = round(self.rehearsal * size) if self.earlier else 0
+        games = torch.randint(len(self.streams), (size,)).tolist()
+        streams = [self.earlier[i] for i in games[:rehearsed]] + [self.streams[i] for i in games[rehearsed:]]
         starts = [int(torch.randint(len(stream) - length + 1, ())) for stream in streams]
         packed = [stream[start + t] for t in range(length) for stream, start in zip(streams, starts, strict=True)]
         steps = np.frombuffer(b"".join(map(zlib.decompress, packed)), self.STEP).reshape(length, size)
         return {name: torch.from_numpy(steps[name].copy()).to(device) for name in self.STEP.names or ()}
 
-    def clear(self) -> None:
+    def clear(self, set_aside: bool = False) -> None:
+        self.earlier = [stream.copy() for stream in self.streams] if set_aside else []
         for stream in self.streams:
             stream.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        data = np.frombuffer(bytearray().join(itertools.chain(*self.streams)), np.uint8)
-        return {"data": torch.from_numpy(data), "sizes": [list(map(len, stream)) for stream in self.streams]}
+        streams = self.streams + self.earlier
+        data = np.frombuffer(bytearray().join(itertools.chain(*streams)), np.uint8)
+        return {"data": torch.from_numpy(data), "sizes": [list(map(len, stream)) for stream in streams]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         data = io.BytesIO(state["data"].numpy())
-        for stream, sizes in zip(self.streams, state["sizes"], strict=True):
+        self.earlier = [deque() for _ in state["sizes"][len(self.streams) :]]
+        for stream, sizes in zip(self.streams + self.earlier, state["sizes"], strict=True):
             stream.extend(map(data.read, sizes))
 
 
@@ -901,6 +909,16 @@ def phase_at(args: Args, step: int) -> Phase:
     return "exploring" if step < pretrain_end else "on task"
 
 
+def replay_emptied_at(args: Args) -> int:
+    """The step at which the replay starts afresh, or 0 for never."""
+    warmup_end, pretrain_end, total = phase_ends(args)
+    if args.keep_replay:
+        return 0
+    if args.method == "dreamer" and args.rehearsal and min(warmup_end, total - warmup_end) >= args.learning_starts:
+        return warmup_end  # it has no pre-training, so it rehearses its warm-up
+    return pretrain_end
+
+
 def begin_episodes(player: Player, games: hunter_env.Episodes, replay: Replay) -> np.ndarray:
     frames = games.reset()
     player.memory = []
@@ -944,7 +962,8 @@ def train(args: Args) -> dict[str, Any]:
 
     _, pretrain_end, total = phase_ends(args)
     games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, Path(args.run_dir, "stats.jsonl"))
-    learner, replay, player = Learner(args, agent), Replay(args.num_envs, args.buffer_size), Player(agent, None)
+    learner, player = Learner(args, agent), Player(agent, None)
+    replay, emptied_at = Replay(args.num_envs, args.buffer_size, args.rehearsal), replay_emptied_at(args)
     parts = {"agent": agent, "optimizer": learner.optimizer, "games": games, "replay": replay}
     with contextlib.closing(games), Run(args, total, earlier, **parts) as run:
         player.memory = run.kept.get("memory", [])
@@ -958,17 +977,17 @@ def train(args: Args) -> dict[str, Any]:
             frames = play_step(player, games, replay, frames)
 
             # Learn, once the replay holds enough (lines 9-13, 26-29).
-            emptied_at = pretrain_end if before >= pretrain_end and not args.keep_replay else 0
-            if games.steps - emptied_at >= args.learning_starts:
+            collected = games.steps - emptied_at if before >= emptied_at else games.steps
+            if collected >= args.learning_starts:
                 for _ in range(games.steps // args.train_frequency - before // args.train_frequency):
                     learner.update(replay.sample(args.batch_size, args.batch_length, device), phase)
 
             # Hand over from pre-training to fine-tuning (lines 15-20).
+            if games.steps == emptied_at:
+                replay.clear(set_aside=args.rehearsal > 0)
             if games.steps == pretrain_end:
                 store(run.folder / "pretrained.pt", "pretrained", args, {"agent": agent.state_dict()})
                 run.kept["pretraining"] = {"steps": pretrain_end, **score_pretraining(args, agent)}
-                if not args.keep_replay:
-                    replay.clear()
                 frames = begin_episodes(player, games, replay)
 
             if games.steps == total:

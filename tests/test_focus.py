@@ -2,6 +2,7 @@
 
 import copy
 import math
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -263,6 +264,37 @@ def test_a_kept_replay_serves_fine_tuning_from_its_first_step(flag, held, update
     assert (~steps["first"]).sum() == held and len(replays) == updates
 
 
+def test_a_share_of_each_batch_rehearses_the_steps_set_aside_even_after_loading():
+    replay, loaded = focus.Replay(2, 100, rehearsal=0.375), focus.Replay(2, 100, rehearsal=0.375)
+    for _ in range(3):
+        replay.add(np.arange(2), reward=1)
+    assert replay.sample(8, 3, "cpu")["reward"].eq(1).all()
+    replay.clear(set_aside=True)
+    for _ in range(20):
+        replay.add(np.arange(2), reward=2)
+    loaded.load_state_dict(replay.state_dict())
+    for either in (replay, loaded):
+        assert either.sample(8, 3, "cpu")["reward"].tolist() == [[1, 1, 1, 2, 2, 2, 2, 2]] * 3
+    replay.clear()
+    assert replay.state_dict()["sizes"] == [[], []]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "set_aside"),
+    [("", 32), ("--method dreamer", 16), ("--method dreamer --warmup-share 0.1", 0), ("--keep-replay", 0)],
+)
+def test_which_steps_a_run_rehearses(flags, set_aside, monkeypatch):
+    replays, sample = [], focus.Replay.sample
+    monkeypatch.setattr(focus.Replay, "sample", lambda *x: (replays.append(copy.deepcopy(x[0])), sample(*x))[1])
+    tiny(f"--rehearsal 0.5 --num-envs 1 {flags}")
+    last = replays[-1]
+    assert bool(last.earlier) == bool(set_aside)
+    for streams, steps in ((last.streams, 64 - set_aside), (last.earlier, set_aside)):
+        held = np.frombuffer(b"".join(zlib.decompress(step) for stream in streams for step in stream), last.STEP)
+        assert (~held["first"]).sum() == steps
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "acting", "learning"),
@@ -344,7 +376,7 @@ def test_a_detector_leaves_the_true_grid_out_of_training(monkeypatch):
 
 @pytest.mark.slow
 def test_a_resumed_run_is_bit_identical_and_evaluation_changes_nothing(monkeypatch):
-    tiny("--run-dir whole")
+    tiny("--rehearsal 0.5 --run-dir whole")
     advance = focus.Run.advance
     for at in (16, 24, 32, 48):  # in each phase, and at the hand-over
 
@@ -355,8 +387,8 @@ def test_a_resumed_run_is_bit_identical_and_evaluation_changes_nothing(monkeypat
 
         with monkeypatch.context() as patch, pytest.raises(MemoryError):
             patch.setattr(focus.Run, "advance", crash)
-            tiny("--save-every 8 --eval-every 24")
-    tiny()
+            tiny("--rehearsal 0.5 --save-every 8 --eval-every 24")
+    tiny("--rehearsal 0.5")
     assert all(same(checkpoint()[part], checkpoint("whole")[part]) for part in ("agent", "optimizer", "games"))
     assert all(result()[key] == result("whole")[key] for key in ("eval", "pretraining", "curve"))
 
