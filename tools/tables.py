@@ -191,6 +191,17 @@ def paper_preset() -> Rows:
             yield METHODS[run["script"]], short(task), *returns, with_error(score), f"{score['clear_rate']:.0%}"
 
 
+def paper_preset_mixed() -> Rows:
+    (run,) = results(f"paper/{MIX_1}__{OCARL}__1")
+    along_the_way = slice(3, 16, 4)
+    steps = (f"{step:,} steps" for step, _ in run["eval_curves"][MIX_1][along_the_way])
+    yield "OCARL, tested on", *steps, f"{run['steps']:,}", "Cleared", "Shots"
+    for task, score in run["eval"].items():
+        returns = (f"{x:.2f}" for _, x in run["eval_curves"][task][along_the_way])
+        shots = f"{score['shot_rate']:.0%}" if "shot_rate" in score else "-"
+        yield short(task), *returns, with_error(score), f"{score['clear_rate']:.0%}", shots
+
+
 def quick_preset() -> Rows:
     yield "Seed", "Threads", "Minutes of training", "Z1C1 (of 7)", "Cleared", "Z4C4 (of 13)", "Cleared"
     for run in hunter_runs(OCARL, Z1C1):
@@ -354,6 +365,7 @@ HUNTER_TABLES = (
     longer,
     modules,
     paper_preset,
+    paper_preset_mixed,
     quick_preset,
     hunter_detectors,
 )
