@@ -111,6 +111,7 @@ class Args:
     neighbours: Count = 30  # nearest particles in r_expl
     learning_rate: Positive = 3e-4  # Adam's step size for the world model
     policy_lr: Positive = 8e-5  # and for the actors and critics
+    anneal_lr: bool = False  # let both fall to 0 over the second half
     gamma: Share = 0.99  # discount factor
     gae_lambda: Share = 0.95  # lambda of the lambda-returns
     ent_coef: Weight = 3e-3  # weight of the entropy bonus
@@ -882,6 +883,12 @@ class Learner:
         for name in learning:
             self.step(name, self.pairs[name], self.agent.behaviour_loss(self.pairs[name], starts))
 
+    def scale_learning_rates(self, factor: float) -> None:
+        model, *pairs = self.optimizer.param_groups
+        model["lr"] = factor * self.args.learning_rate
+        for pair in pairs:
+            pair["lr"] = factor * self.args.policy_lr
+
     def step(self, name: str, module: nn.Module, terms: dict[str, Tensor]) -> None:
         self.optimizer.zero_grad()  # the other modules have no gradient, so the step leaves them alone
         torch.stack(list(terms.values())).sum().backward()
@@ -977,6 +984,8 @@ def train(args: Args) -> dict[str, Any]:
             frames = play_step(player, games, replay, frames)
 
             # Learn, once the replay holds enough (lines 9-13, 26-29).
+            if args.anneal_lr:
+                learner.scale_learning_rates(min(1, 2 * (1 - before / total)))
             collected = games.steps - emptied_at if before >= emptied_at else games.steps
             if collected >= args.learning_starts:
                 for _ in range(games.steps // args.train_frequency - before // args.train_frequency):

@@ -235,7 +235,12 @@ def test_the_model_learns_the_masks():
 @pytest.mark.slow
 def test_the_replay_holds_what_happened_and_starts_afresh_for_fine_tuning(monkeypatch):
     emptied, clear = [], focus.Replay.clear
-    monkeypatch.setattr(focus.Replay, "clear", lambda self: (emptied.append(copy.deepcopy(self)), clear(self)))
+
+    def copy_and_clear(replay, set_aside=False):
+        emptied.append(copy.deepcopy(replay))
+        clear(replay, set_aside)
+
+    monkeypatch.setattr(focus.Replay, "clear", copy_and_clear)
     tiny("--env-id toy_games:Counter-v0 --method dreamer --num-envs 1 --total-timesteps 9")
     steps = emptied.pop().sample(1, 13, "cpu")
     assert steps["frame"][:, 0, 0, 0, 0].tolist() == [0, 1, 2, 3] * 3 + [0]
@@ -293,6 +298,18 @@ def test_which_steps_a_run_rehearses(flags, set_aside, monkeypatch):
     for streams, steps in ((last.streams, 64 - set_aside), (last.earlier, set_aside)):
         held = np.frombuffer(b"".join(zlib.decompress(step) for stream in streams for step in stream), last.STEP)
         assert (~held["first"]).sum() == steps
+
+
+@pytest.mark.slow
+def test_annealing_lowers_every_learning_rate_over_the_second_half(monkeypatch):
+    rates = []
+
+    def note(learner, batch, phase):
+        rates.append([group["lr"] for group in learner.optimizer.param_groups])
+
+    monkeypatch.setattr(focus.Learner, "update", note)
+    tiny("--anneal-lr --learning-rate 0.32 --policy-lr 0.032")
+    assert np.allclose(rates, np.outer([32, 32, 32, 32, 26, 18, 10, 2], [0.01, 0.001, 0.001]))
 
 
 @pytest.mark.slow

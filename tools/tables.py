@@ -293,19 +293,15 @@ def crafter_learning_rates() -> Rows:
 
 
 def focus_departures() -> Rows:
-    yield (
-        "`--explore`",
-        "`--keep-replay`",
-        "Explorer's cows an episode",
-        "Predicted for a cow",
-        "For walking into a zombie",
-        "Final return",
-    )
+    settings = "Steps", "Masks", "`--explore`", "Replay", "`--anneal-lr`"
+    yield *settings, "Explorer's cows an episode", "Predicted for a cow", "For walking into a zombie", "Final return"
     for run in results("search/focus_dreamer__bins-*"):
+        args = run["args"]
         score, eaten = run["eval"][Z4C4], run["pretraining"]["interactions"]["cows_eaten"]
         predicted = (f"{score['rewards'][event]['predicted']:.2f}" for event in ("cow", "zombie"))
-        flags = run["args"]["explore"] or "zombie,cow", "yes" if run["args"].get("keep_replay") else "no"
-        yield *flags, f"{eaten:.2f}", *predicted, with_error(score)
+        replay = "kept" if args.get("keep_replay") else "rehearsed" if args.get("rehearsal") else "emptied"
+        flags = args["explore"] or "zombie,cow", replay, "yes" if args.get("anneal_lr") else "no"
+        yield f"{run['steps']:,}", run["masks"], *flags, f"{eaten:.2f}", *predicted, with_error(score)
 
 
 def minigrid() -> Rows:
