@@ -1219,7 +1219,8 @@ def film_explorer(agent: Agent, env_id: str, gif: Path) -> None:
     reel = []
     with contextlib.closing(hunter_env.make_env(env_id)) as env:
         for episode in range(FILMED):
-            player, (frame, _) = Player(agent, agent.explorer), env.reset(seed=hunter_env.EVAL_SEED + episode)
+            player = Player(agent, agent.explorer)
+            frame, _info = env.reset(seed=hunter_env.EVAL_SEED + episode)
             for _step in range(FILMED_STEPS):
                 (action,) = player(frame[None].copy())
                 state, _action = player.memory
