@@ -13,7 +13,7 @@ Suites:
   ablations   Fig. 6, Fig. 7 and Table 2, 3 seeds, quick preset; shares the full method's runs with `quick`
   paper       both of those with the paper's preset and 12 seeds
   crafter     4 methods, 2 ablations and random play: crafter preset, 1M steps, 3 seeds (--preset paper: 25M, 12)
-  focus       FOCUS, its baselines, and OCARL at equal steps; 2 seeds
+  focus       FOCUS, its baselines, and OCARL at equal steps; 3 seeds
   robot       FOCUS, APT, random exploration and learning from scratch on FetchPush; 3 seeds
   smoke       every script for games and the report, for a moment each
 
@@ -157,7 +157,7 @@ case ${suite:=quick} in
     ;;
   focus)
     default_methods="focus detector random dreamer ocarl" known=$default_methods default_tasks=Z4C4
-    default_seeds=1-2 default_steps=64000
+    default_steps=128000
     [ "$preset" != paper ] || default_steps=1050000
     ;;
   robot)
@@ -244,7 +244,13 @@ suffix='' usual_preset=quick
 [ "$suite" != paper ] || usual_preset=paper
 [ "$preset" = "$usual_preset" ] || suffix="__$preset"
 [ "${steps:-$default_steps}" = "$default_steps" ] || suffix="${suffix}__$steps-steps"
-[ ${#extra[@]} = 0 ] || suffix="${suffix}__$(checksum "${extra[@]}")"
+# The focus suite's quick runs had 64,000 steps at commit 5060b85, and their folders are named by that.
+first_steps=${steps:-64000} first_suffix=''
+[ "$first_steps" = 64000 ] || first_suffix="__$steps-steps"
+if [ ${#extra[@]} != 0 ]; then
+  suffix="${suffix}__$(checksum "${extra[@]}")"
+  first_suffix="${first_suffix}__$(checksum "${extra[@]}")"
+fi
 steps=${steps:-$default_steps}
 
 gpus=()
@@ -257,9 +263,22 @@ jobs=() names=() to_check=() listed=$'\n' finished=0 seconds=0 longest=0 have_ra
 
 holds() { grep -aqsF -- "$2" "$1/result.json" "$1/checkpoint.pt"; } # FOLDER TEXT
 
+explored_in() { # FOLDER STEPS -> the --explore of the run there. Fails unless there is one with that many steps.
+  [ -d "$1" ] && "$python" -c 'import json, pathlib, sys
+result = pathlib.Path(sys.argv[1], "result.json")
+if result.exists():
+    args = json.loads(result.read_bytes())["args"]
+else:
+    import torch
+    args = torch.load(result.with_name("checkpoint.pt"), "cpu")["args"]
+print(args.get("explore", ""))
+sys.exit(args["total_timesteps"] != int(sys.argv[2]))' "$@" 2>/dev/null
+}
+
 # training SCRIPT VARIANT FLAGS...: sets `folder`, `chain` and `cost` for the current method, task and seed.
 training() {
   local script=$1 variant=$2 home=$suite path="$here/$1.py" launch=("$python") speed flags ending older
+  local steps=$steps explore='' begun
   shift 2
   if [[ $script = *.py ]]; then # the user's own, which must find hunter_env.py
     path=$script script=$(basename "$script" .py)
@@ -270,7 +289,13 @@ training() {
   folder="$out/$home/$task_name$ending$suffix"
   older="$out/$home/${task//[^A-Za-z0-9_.-]/_}$ending${suffix#__quick}" # where commit 5060b85 kept this run
   if [ ! -d "$folder" ] && [ -d "$older" ] && holds "$older" "$task" && holds "$older" "$preset"; then folder=$older; fi
+  if [ "$suite:$preset" = focus:quick ]; then
+    case $method:$task in focus:Hunter-*C[1-9]* | detector:Hunter-*C[1-9]*) explore=cow ;; esac
+    older=${folder%"$suffix"}$first_suffix
+    if begun=$(explored_in "$older" "$first_steps"); then folder=$older steps=$first_steps explore=$begun; fi
+  fi
   flags=(--env-id "$task" --preset "$preset" --seed "$seed" ${steps:+--total-timesteps "$steps"} "$@")
+  [ -z "$explore" ] || flags+=(--explore "$explore")
   [ "$suite:$preset" != focus:quick ] || flags+=(--eval-every 6400) # OCARL's curve needs as many points
   [ "$suite" != smoke ] || flags+=(--eval-episodes 10 --eval-every 2048)
   [ -n "$slurm" ] || [ ${#gpus[@]} -gt 0 ] || flags+=(--device cpu)

@@ -1,6 +1,6 @@
 """FOCUS: an object-centric world model (Ferraro et al. 2025), adapted from robot arms to grid games.
 
-    python focus_dreamer.py --preset quick                       # masks from Hunter's true grid
+    python focus_dreamer.py --preset quick --explore cow         # masks from Hunter's true grid
     python focus_dreamer.py --preset quick --detector shipped    # masks from SPACE: no supervision at all
     python focus_dreamer.py --pretrained DIR/pretrained.pt --env-id Hunter-Z1C1-v0
 
@@ -115,6 +115,7 @@ class Args:
     gamma: Share = 0.99  # discount factor
     gae_lambda: Share = 0.95  # lambda of the lambda-returns
     ent_coef: Weight = 3e-3  # weight of the entropy bonus
+    barrier_coef: Weight = 0.0  # weight of a log barrier, which keeps every action possible
     head_coef: Weight = 1.0  # weight of the reward and continuation losses
     max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
 
@@ -151,9 +152,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {
         "model": "grid",
-        "total_timesteps": 64_000,
-        "pretrain_share": 0.7,
-        "warmup_share": 0.4,
+        "reward_bins": 21,
+        "masked_latents": True,
+        "rehearsal": 0.375,
+        "total_timesteps": 128_000,
+        "pretrain_share": 0.35,
+        "warmup_share": 0.2,
         "learning_starts": 1024,
         "train_frequency": 16,
         "num_envs": 16,
@@ -163,9 +167,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "horizon": 4,
         "learning_rate": 3e-3,
         "policy_lr": 2e-3,
+        "anneal_lr": True,
         "gamma": 0.9,
         "gae_lambda": 0.6,
         "ent_coef": 0.015,
+        "barrier_coef": 0.001,
         "head_coef": 40.0,
         "eval_every": 6400,
     },
@@ -683,6 +689,8 @@ class ActorCritic(nn.Module):
         return {
             "actor": -(weights * policy.log_prob(actions) * (returns - values[:-1]) / scale).mean(),
             "entropy": -self.args.ent_coef * (weights * policy.entropy()).mean(),
+            # The entropy's gradient vanishes once one action is certain. That of the mean log-probability does not.
+            "barrier": -self.args.barrier_coef * (weights * policy.logits.mean(2)).mean(),
             "critic": (weights * (self.critic(states[:-1])[..., 0] - returns).square()).mean() / 2,
         }
 
@@ -1134,6 +1142,7 @@ def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None =
             scores[env_id]["iou"] = score_masks(agent, env_id, episodes)
         if videos and hunter_env.is_hunter(env_id):
             scores[env_id]["rewards"] = score_rewards(agent, env_id, episodes)
+            scores[env_id]["pixel_error"] = score_pixels(agent, env_id, episodes)
     if videos:
         videos.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(draw_model(agent, args.eval_env_ids[0])).save(videos.parent / "model.png")
@@ -1170,6 +1179,26 @@ def score_masks(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
     scores = {"posterior": hunter_env.overlap(guess(actions, len(actions)), truth, running)}
     for (name, grids), t in itertools.product(ahead.items(), (5, 9)):
         scores[f"{name}_{t - 4}"] = hunter_env.overlap(grids[[t]], truth[[t]], running[[t]])
+    return scores
+
+
+@aside()
+def score_pixels(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
+    """Each kind's root mean squared error, of 255, in the fifth frame, which the model sees, and the next, imagined."""
+    frames, actions, running = hunter_env.record_random_play(env_id, episodes, 6)
+    errors = np.zeros((2, episodes, GRID, GRID))
+    for some in np.array_split(np.arange(episodes), math.ceil(episodes / 50)):
+        for t, states in enumerate(watch_and_predict(agent, frames[:, some], actions[:, some], 5)[4:]):
+            masks, colours = agent.model.decoder.paint(states)
+            squares = (255 * (masks * colours).sum(1).cpu().numpy() - frames[4 + t, some]) ** 2
+            errors[t, some] = squares.reshape(-1, GRID, CELL, GRID, CELL, 3).mean((2, 4, 5))
+    truth = hunter_env.read_grids(frames[4:])
+    scores: dict[str, dict[str, float]] = {"posterior": {}, "open_loop_1": {}}
+    for t, score in enumerate(scores.values()):
+        for k, kind in enumerate(hunter_env.HUNTER_KINDS):
+            cells = (truth[t] == k) & running[4 + t, :, None, None]
+            if cells.any():
+                score[kind] = math.sqrt(errors[t, cells].mean())
     return scores
 
 
@@ -1694,8 +1723,11 @@ def keep_begun_preset(argv: list[str] | None, today: Args) -> Args:
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags override the preset or, with --pretrained or --eval-only, the saved settings."""
-    preset = read_flags(argv, Args()).preset
-    args = keep_begun_preset(argv, apply_preset(argv, preset, PRESETS[preset]))
+    given = read_flags(argv, Args())
+    values = PRESETS[given.preset]
+    if given.preset == "quick" and given.warmup_share >= values["pretrain_share"]:  # leave the explorer time to learn
+        values = values | {"pretrain_share": FIRST_PRESETS["quick"]["pretrain_share"]}
+    args = keep_begun_preset(argv, apply_preset(argv, given.preset, values))
     if args.eval_only:
         saved = stored_args(load(checkpoint_path(args), "checkpoint"))
         args = read_flags(argv, replace(saved, run_dir=args.run_dir, device="auto", capture_video=False, track=False))

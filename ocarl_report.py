@@ -599,6 +599,9 @@ def focus(section: Section, task: str, runs: list[Run]) -> None:
         ways = {"True actions": "open_loop", "Shuffled actions": "shuffled", "Last frame repeated": "repeated"}
         columns = {name: at("eval", task, "iou", f"{way}_{steps}", "hunter", "mean") for name, way in ways.items()}
         add(f"The hunter's IoU, imagined {ahead} on from five frames:", columns)
+    for way, when in (("posterior", "with the frame in view"), ("open_loop_1", "imagined 1 step on")):
+        columns = {kind: at("eval", task, "pixel_error", way, kind) for kind in kinds}
+        add(f"The error of each kind's pixels, out of 255, {when}:", columns)
     events = {"Eating a cow": "cow", "Walking into a zombie": "zombie", "Shooting one": "hit"}
     add("The predicted reward:", {name: at("eval", task, "rewards", x, "predicted") for name, x in events.items()})
     keys = {"Explorer": "explorer", "Uniform actions": "uniform", "s.e. of the gap": "gap_se"}

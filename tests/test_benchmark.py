@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 import cnn_ppo
-from helpers import ROOT, result, saved_step, tiny, wait_until
+import focus_dreamer
+from helpers import ROOT, crash, result, saved_step, tiny, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -88,13 +89,35 @@ def test_an_estimate_just_short_of_an_hour_is_rounded_to_the_hour():
         ("crafter", 3 * 6, "crafter", 1_000_000),
         ("crafter --preset quick", 6, "quick", 307_200),
         ("crafter --preset paper", 36, "paper", 25_000_000),
-        ("focus", 10, "quick", importlib.import_module("focus_dreamer").PRESETS["quick"]["total_timesteps"]),
+        ("focus", 15, "quick", importlib.import_module("focus_dreamer").PRESETS["quick"]["total_timesteps"]),
         ("robot", 12, "quick", importlib.import_module("focus_continuous").PRESETS["quick"]["total_timesteps"]),
         ("--methods 'rrl cnn' --tasks Z2C2,Hunter-Z1C0/Z0C1 --seeds 4,08-9,4 --steps=1e5", 12, "quick", 100_000),
     ],
 )
 def test_what_each_suite_runs(words, count, preset, steps):
     assert Counter((run["preset"], run["total_timesteps"]) for run in listed(words)) == {(preset, steps): count}
+
+
+def test_only_the_quick_explorers_are_sent_after_cows_and_only_where_there_are_any():
+    runs = listed("focus --seeds 1 --tasks Z4C4,Z4C0") + listed("focus --seeds 1 --preset paper --methods focus")
+    sent = {Path(run["run_dir"]).name: run["explore"] for run in runs if run.get("explore")}
+    assert sent == {f"Hunter-Z4C4-v0__focus_dreamer__1{ending}": "cow" for ending in ("", "__detector")}
+
+
+@pytest.mark.parametrize(
+    ("words", "steps", "ending"), [("", 64_000, ""), ("--steps 128000", 128_000, "__128000-steps")]
+)
+def test_a_focus_run_that_began_with_the_first_preset_goes_on_as_it_began(words, steps, ending, monkeypatch):
+    folder = f"my runs/focus/Hunter-Z4C4-v0__focus_dreamer__1{ending}"
+    with monkeypatch.context() as patch:
+        patch.setitem(focus_dreamer.PRESETS, "quick", focus_dreamer.FIRST_PRESETS["quick"])
+        crash(focus_dreamer, f"--preset quick --total-timesteps {steps} --run-dir run", 256, monkeypatch)
+    shutil.move("run", folder)
+    jobs = benchmark(f"focus --methods focus --seeds 1-2 --dry-run {words}").stdout.splitlines()[:2]
+    begun, new = (focus_dreamer.parse_args(shlex.split(job)[2:]) for job in jobs)
+    assert begun.run_dir == folder and focus_dreamer.earlier_run(begun)["kind"] == "checkpoint"
+    assert (begun.total_timesteps, begun.explore, begun.reward_bins) == (steps, "", 0)
+    assert (new.total_timesteps, new.explore, new.reward_bins) == (128_000, "cow", 21)
 
 
 def test_other_settings_get_other_folders():

@@ -79,7 +79,7 @@ def test_the_exploration_reward_equals_brute_force(seed):
     [("", {"zombie", "cow"}), ("--explore cow", {"cow"}), ("--detector shipped", {"zombie", "cow", "wall", "hunter"})],
 )
 def test_the_exploration_reward_ignores_the_other_slots(flags, explored):
-    agent, matter = agent_of(flags), set()
+    agent, matter = agent_of(f"--no-masked-latents {flags}"), set()  # a mask depends on every slot
     states = states_of(agent, 12).unflatten(0, (3, 4))
     for k, name in enumerate(agent.names):
         before = agent.exploration_reward(states)
@@ -220,7 +220,7 @@ def test_the_actor_solves_a_bandit_and_leaves_the_model_alone():
 
 @pytest.mark.slow
 def test_the_model_learns_the_masks():
-    agent, data = agent_of(), window(2, 400)
+    agent, data = agent_of("--reward-bins 0"), window(2, 400)
     optimizer = torch.optim.Adam(agent.model.parameters(), 3e-3)
     for _ in range(300):
         some = torch.randint(400, (8,))
@@ -298,6 +298,33 @@ def test_which_steps_a_run_rehearses(flags, set_aside, monkeypatch):
     for streams, steps in ((last.streams, 64 - set_aside), (last.earlier, set_aside)):
         held = np.frombuffer(b"".join(zlib.decompress(step) for stream in streams for step in stream), last.STEP)
         assert (~held["first"]).sum() == steps
+
+
+@pytest.mark.parametrize(("weight", "recovers"), [(0, False), (0.001, True)])
+def test_only_the_barrier_frees_an_actor_that_is_certain(weight, recovers):
+    agent = agent_of(f"--barrier-coef {weight}")
+    logits = torch.zeros(1, 1, agent.model.num_actions)
+    logits[..., 0] = 40
+    optimizer = torch.optim.Adam([logits.requires_grad_()], 1, eps=1e-5)
+    states, nothing = states_of(agent, 2)[:, None], torch.zeros(1, 1)
+    for _ in range(25):
+        optimizer.zero_grad()
+        sum(agent.task.loss(states, nothing.long(), logits, nothing, nothing).values()).backward()
+        optimizer.step()
+    assert (logits.softmax(2)[0, 0, 0] < 0.9) == recovers
+
+
+def test_the_pixel_error_falls_on_the_kind_and_the_frame_that_are_drawn_wrong(monkeypatch):
+    agent = agent_of()
+    frames, _, _ = hunter_env.record_random_play(Z4C4, 6, 6)
+    drawn = frames[4:] / 255
+    cows = hunter_env.read_grids(frames[5]) == hunter_env.HUNTER_KINDS.index("cow")
+    drawn[1, cows.repeat(8, 1).repeat(8, 2)] += 10 / 255
+    pictures = iter(torch.from_numpy(drawn)[:, :, None])
+    monkeypatch.setattr(agent.model.decoder, "paint", lambda states: (1, next(pictures)))
+    scores, perfect = focus.score_pixels(agent, Z4C4, 6), dict.fromkeys(hunter_env.HUNTER_KINDS, 0)
+    assert scores["posterior"] == pytest.approx(perfect, abs=1e-6)
+    assert scores["open_loop_1"] == pytest.approx(perfect | {"cow": 10}, abs=1e-6)
 
 
 @pytest.mark.slow

@@ -40,6 +40,13 @@ def test_a_robot_run_keeps_its_preset(monkeypatch):
     assert focus_continuous.parse_args(TINY_ROBOT.split()).gamma == checkpoint()["args"]["gamma"] != 0.5
 
 
+def test_a_warm_up_that_the_first_preset_allowed_still_leaves_time_to_explore():
+    args = focus_dreamer.parse_args("--preset quick --warmup-share 0.5".split())
+    assert (args.warmup_share, args.pretrain_share) == (0.5, 0.7)
+    assert focus_dreamer.parse_args("--preset quick --warmup-share 0.3".split()).pretrain_share == 0.35
+    assert "cannot exceed" in refusal(focus_dreamer, "--preset quick --warmup-share 0.5 --pretrain-share 0.35")
+
+
 def test_a_flag_that_differs_from_the_begun_run_is_still_refused(monkeypatch):
     tiny(cnn_ppo, "--gae-lambda 0.7")
     retune(cnn_ppo, monkeypatch, gamma=0.5)
