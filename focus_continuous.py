@@ -102,6 +102,7 @@ class Args:
     num_starts: Count = 1024  # states of the batch from which to imagine
     horizon: Count = 15  # steps to imagine
     neighbours: Count = 30  # nearest particles in r_expl
+    reward_gradient: bool = False  # the explorer's gradient passes through r_expl too, not only through its critic
     learning_rate: Positive = 3e-4  # Adam's step size for the world model
     policy_lr: Positive = 8e-5  # and for the actors and critics
     gamma: Share = 0.99  # discount factor
@@ -150,6 +151,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_length": 6,
         "num_starts": 96,
         "horizon": 6,
+        "reward_gradient": True,
         "learning_rate": 1e-3,
         "policy_lr": 3e-4,
         "gamma": 0.9,
@@ -487,10 +489,11 @@ class Agent(nn.Module):
             entropies.append(entropy)
         return torch.stack(states), torch.stack(entropies)
 
-    @torch.no_grad()
     def exploration_reward(self, states: Tensor) -> Tensor:
         """r_expl of imagined states (H + 1, B, z + h), all of which are the particles."""
         particles = states.flatten(0, 1)
+        if not self.args.reward_gradient:
+            particles = particles.detach()
         if self.args.method == "apt":  # the same estimator, on all of h as if it were one object
             objects = particles[:, None, -self.model.rssm.sizes.hidden :]
         else:
@@ -501,8 +504,8 @@ class Agent(nn.Module):
         states, entropy = self.imagine(pair, starts)
         if pair is self.explorer:
             rewards = self.exploration_reward(states)
-            mean = self.reward_mean(rewards.mean())
-            std = self.reward_std(rewards.std(correction=0))
+            mean = self.reward_mean(rewards.detach().mean())
+            std = self.reward_std(rewards.detach().std(correction=0))
             rewards = (rewards - mean) / (std + 1e-8)
         else:
             rewards = self.model.reward_head(states[1:])[..., 0]

@@ -92,6 +92,19 @@ def test_the_actors_gradient_comes_through_the_dynamics_and_spares_the_critic():
     assert not gradients()[0].any()
 
 
+@pytest.mark.parametrize("method", ["focus", "apt"])
+def test_the_rewards_gradient_teaches_the_explorer_before_its_critic_knows_anything(method):
+    losses = []
+    for flag, learns in (("--reward-gradient", True), ("--no-reward-gradient", False)):
+        agent = agent_of(f"--method {method} {flag}")
+        loss = agent.behaviour_loss(agent.explorer, torch.randn(8, agent.model.rssm.state_size))["actor"]
+        (gradient,) = torch.autograd.grad(loss, agent.explorer.actor[-1].weight)
+        assert gradient.isfinite().all() and gradient.any() == learns
+        assert not agent.reward_mean.average.requires_grad and not agent.reward_std.average.requires_grad
+        losses.append(loss)
+    assert torch.equal(*losses)
+
+
 @pytest.mark.slow
 def test_the_actor_learns_what_the_model_pays_for_and_leaves_the_model_alone():
     agent = agent_of("--policy-lr 3e-3 --horizon 1")
