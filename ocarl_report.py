@@ -205,6 +205,7 @@ def label_of(run: Run, runs: list[Run]) -> str:
     peers = {  # these matter only between runs that have nothing else to tell them apart
         "detector": namesakes if run.get("masks") else others,
         "detector_id": [x for x in namesakes if x.get("detector") == run.settings.get("detector")],
+        "explore": [x for x in others if x.get("method") == run.settings.get("method")],
         "origin": namesakes,
     }
     differing = [

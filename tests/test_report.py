@@ -122,6 +122,13 @@ def test_a_label_names_the_setting_that_differs_and_a_seed_counts_once():
     assert f"`{copy}` repeats" in text
 
 
+def test_explored_slots_label_only_the_method_that_has_an_explorer():
+    for method, explore in (("focus", "cow"), ("focus", "zombie"), ("dreamer", "")):
+        write(3, script="focus_dreamer", method=method, explore=explore, found={"masks": "true grid"})
+    text = report()
+    assert "(explore=cow) |" in text and "(explore=zombie) |" in text and "| Dreamer |" in text
+
+
 def test_the_ablations_get_their_tables_and_every_figure_exists():
     for seed in (1, 2):
         write(6, seed), write(1, seed, "rrl_ppo"), write(5, seed, ocmr=False), write(4, seed, drop_prob=0.25)
