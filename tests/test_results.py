@@ -1,6 +1,8 @@
 """The published tables follow from the files in results/."""
 
+import functools
 import importlib
+import operator
 import re
 import runpy
 import shutil
@@ -122,7 +124,8 @@ def test_the_published_runs_used_todays_preset(folder):
         if script is rrl_ppo and PUBLISHED_WITH[folder] == LOW_ENTROPY:
             flags += ["--learning-rate", "5e-4"]
         changed = script.changes(script.Args(**run["args"]), script.parse_args(flags))
-        assert set(changed) <= {"env_id", "seed", "total_timesteps", "detector", "method", "ocap", "ocmr", "drop_prob"}
+        variants = {"detector", "method", "explore", "ocap", "ocmr", "drop_prob"}
+        assert set(changed) <= {"env_id", "seed", "total_timesteps", *variants}
 
 
 @pytest.mark.parametrize("script", [ocarl_ppo, rrl_ppo], ids=lambda script: script.SCRIPT)
@@ -161,7 +164,27 @@ def test_the_published_report_follows_from_the_results():
     assert {x.name for x in Path("report").glob("*.png")} == {x.name for x in (ROOT / "docs/report").glob("*.png")}
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+def focus_mean(name, *keys):
+    runs = tables["focus_runs"](name)
+    assert [run["args"]["seed"] for run in runs] == [1, 2, 3]
+    return mean(functools.reduce(operator.getitem, keys, run) for run in runs)
+
+
+@pytest.mark.parametrize("name", ["FOCUS, true masks", "FOCUS, SPACE's masks"])
+class TestFocusOnHunter:
+    def test_the_explorer_eats_twice_as_many_cows_as_random_play(self, name):
+        cows = "pretraining", "interactions", "cows_eaten"
+        assert focus_mean(name, *cows) >= 2 * focus_mean("Random exploration, true masks", *cows)
+
+    def test_the_reward_head_knows_cows_and_zombies(self, name):
+        assert focus_mean(name, "eval", Z4C4, "rewards", "cow", "predicted") >= 0.6
+        assert focus_mean(name, "eval", Z4C4, "rewards", "zombie", "predicted") < -0.5
+
+    def test_fine_tuning_reaches_its_return(self, name):
+        assert focus_mean(name, "eval", Z4C4, "return_mean") >= 6.5
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
 def test_focus_passed_its_checks(seed):
     (run,) = results(f"focus/{Z4C4}__focus_dreamer__{seed}/result.json")
     score, imagined = run["eval"][Z4C4], run["pretraining"]["imagined_reward"]

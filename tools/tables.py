@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean, median, stdev
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
@@ -289,19 +289,86 @@ def crafter_learning_rates() -> Rows:
         yield METHODS[script], *(f"{x['final_window']['score']:.2f} / {x['all']['score']:.2f}" for x in found)
 
 
-# ---------------------------------------------------------------------------------------------------------- Other games
+# ---------------------------------------------------------------------------------------------------------------- FOCUS
+
+FOCUS_RUNS = {
+    "FOCUS, true masks": "focus_dreamer__?",
+    "FOCUS, SPACE's masks": "focus_dreamer__?__detector",
+    "Random exploration, true masks": "focus_dreamer__?__random",
+    "Dreamer": "focus_dreamer__?__dreamer",
+    "OCARL": "ocarl_ppo__?",
+}
+
+
+def focus_runs(name: str) -> list[Result]:
+    return results(f"focus/{Z4C4}__{FOCUS_RUNS[name]}")
+
+
+def over_seeds(runs: list[Result], *keys: str, style: str = ".2f") -> str:
+    """The mean and the standard deviation of the figure under those keys, if the runs have it."""
+    figures: list[Any] = list(runs)
+    for key in keys:
+        figures = [figure[key] for figure in figures if figure and key in figure]
+    return f"{mean(figures):{style}} ± {stdev(figures):{style}}" if figures else "-"
+
+
+def focus_returns() -> Rows:
+    yield "Method", "Before fine-tuning", "Final return", "Seed 1", "Seed 2", "Seed 3", "Minutes a run"
+    for name in FOCUS_RUNS:
+        runs, keys = focus_runs(name), ("eval", Z4C4, "return_mean")
+        means = over_seeds(runs, "pretraining", *keys), over_seeds(runs, *keys)
+        seeds = (f"{run['eval'][Z4C4]['return_mean']:.2f}" for run in runs)
+        yield name, *means, *seeds, f"{mean(float(minutes(run)) for run in runs):.0f}"
+
+
+def focus_objects() -> Rows:
+    exploring = {"Cows an episode": "cows_eaten", "Zombies shot": "zombies_shot", "Its steps": "steps"}
+    columns = {title: ("pretraining", "interactions", key) for title, key in exploring.items()}
+    columns["Predicted for a cow"] = "eval", Z4C4, "rewards", "cow", "predicted"
+    columns["For walking into a zombie"] = "eval", Z4C4, "rewards", "zombie", "predicted"
+    yield "Method", *columns
+    for name in list(FOCUS_RUNS)[:-1]:
+        yield name, *(over_seeds(focus_runs(name), *keys) for keys in columns.values())
 
 
 def focus_departures() -> Rows:
-    settings = "Steps", "Masks", "`--explore`", "Replay", "`--anneal-lr`"
+    settings = "Steps", "Masks", "`--explore`", "Replay", "`--anneal-lr`", "Barrier"
     yield *settings, "Explorer's cows an episode", "Predicted for a cow", "For walking into a zombie", "Final return"
     for run in results("search/focus_dreamer__bins-*"):
         args = run["args"]
         score, eaten = run["eval"][Z4C4], run["pretraining"]["interactions"]["cows_eaten"]
         predicted = (f"{score['rewards'][event]['predicted']:.2f}" for event in ("cow", "zombie"))
         replay = "kept" if args.get("keep_replay") else "rehearsed" if args.get("rehearsal") else "emptied"
-        flags = args["explore"] or "zombie,cow", replay, "yes" if args.get("anneal_lr") else "no"
+        switches = ("yes" if args.get(flag) else "no" for flag in ("anneal_lr", "barrier_coef"))
+        flags = args["explore"] or "zombie,cow", replay, *switches
         yield f"{run['steps']:,}", run["masks"], *flags, f"{eaten:.2f}", *predicted, with_error(score)
+
+
+def focus_pixels() -> Rows:
+    kinds = hunter_env.HUNTER_KINDS
+    yield "Frame", "Method", *(kind.capitalize() for kind in kinds)
+    for way, frame in {"posterior": "In view", "open_loop_1": "The next, imagined"}.items():
+        for name in ("FOCUS, true masks", "Random exploration, true masks", "Dreamer"):
+            runs = focus_runs(name)
+            yield frame, name, *(over_seeds(runs, "eval", Z4C4, "pixel_error", way, x, style=".1f") for x in kinds)
+
+
+def robot_search() -> Rows:
+    settings = "Seed", "Steps of pre-training", "`--reward-gradient`", "γ, λ, entropy bonus"
+    yield *settings, "Contact in the random warm-up", "While exploring", "At its end", "Displacement at its end (m)"
+    for run in results("search/focus_continuous__*"):
+        args, end = run["args"], run["pretraining"]["steps"]
+        start, explorer = args["warmup_share"] * args["total_timesteps"], run["pretraining"]["explorer"]
+        curve = run["measure_curves"]["contact_rate"]
+        warmup = mean(rate for step, rate in curve if step <= start)
+        exploring = mean(rate for step, rate in curve if start < step <= end)
+        rates = (f"{rate:.1%}" for rate in (warmup, exploring, explorer["contact_rate"]))
+        gradient = "yes" if args.get("reward_gradient") else "no"
+        tuned = ", ".join(str(args[name]) for name in ("gamma", "gae_lambda", "ent_coef"))
+        yield args["seed"], f"{end:,}", gradient, tuned, *rates, f"{explorer['positional_displacement']:.2f}"
+
+
+# ---------------------------------------------------------------------------------------------------------- Other games
 
 
 def minigrid() -> Rows:
@@ -374,8 +441,9 @@ CRAFTER_TABLES = (
     crafter_learning_rates,
     crafter_detector,
 )
-OTHER_TABLES = focus_departures, minigrid, minatar, small_objects, speed, bfloat16
-TABLES = {table.__name__: table for table in (*HUNTER_TABLES, *CRAFTER_TABLES, *OTHER_TABLES)}
+FOCUS_TABLES = focus_returns, focus_objects, focus_pixels, focus_departures, robot_search
+OTHER_TABLES = minigrid, minatar, small_objects, speed, bfloat16
+TABLES = {table.__name__: table for table in (*HUNTER_TABLES, *CRAFTER_TABLES, *FOCUS_TABLES, *OTHER_TABLES)}
 
 
 def markdown(name: str) -> str:
