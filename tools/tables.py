@@ -354,7 +354,7 @@ def focus_pixels() -> Rows:
 
 
 def robot_search() -> Rows:
-    settings = "Seed", "Steps of pre-training", "`--reward-gradient`", "γ, λ, entropy bonus"
+    settings = "Seed", "Steps of pre-training", "`--reward-gradient`", "Discount, lambda, entropy bonus"
     yield *settings, "Contact in the random warm-up", "While exploring", "At its end", "Displacement at its end (m)"
     for run in results("search/focus_continuous__*"):
         args, end = run["args"], run["pretraining"]["steps"]
