@@ -124,7 +124,7 @@ def test_a_label_names_the_setting_that_differs_and_a_seed_counts_once():
 
 def test_explored_slots_label_only_the_method_that_has_an_explorer():
     for method, explore in (("focus", "cow"), ("focus", "zombie"), ("dreamer", "")):
-        write(3, script="focus_dreamer", method=method, explore=explore, found={"masks": "true grid"})
+        write(3, script="focus_dreamer", method=method, explore=explore)
     text = report()
     assert "(explore=cow) |" in text and "(explore=zombie) |" in text and "| Dreamer |" in text
 

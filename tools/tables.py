@@ -323,7 +323,9 @@ def focus_returns() -> Rows:
 
 def focus_objects() -> Rows:
     exploring = {"Cows an episode": "cows_eaten", "Zombies shot": "zombies_shot", "Its steps": "steps"}
-    columns = {title: ("pretraining", "interactions", key) for title, key in exploring.items()}
+    columns: dict[str, tuple[str, ...]] = {
+        title: ("pretraining", "interactions", key) for title, key in exploring.items()
+    }
     columns["Predicted for a cow"] = "eval", Z4C4, "rewards", "cow", "predicted"
     columns["For walking into a zombie"] = "eval", Z4C4, "rewards", "zombie", "predicted"
     yield "Method", *columns
