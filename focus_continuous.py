@@ -794,12 +794,12 @@ class Robot:
             self.renderer.scene.flags[getattr(self.mujoco.mjtRndFlag, f"mjRND_{effect}")] = False
 
     def reset(self, seed: int) -> None:
-        self.env.reset(seed=seed)
+        self.observation, _ = self.env.reset(seed=seed)
 
     def step(self, action: np.ndarray) -> tuple[float, bool]:
         """Actions in [-1, 1] -> the reward, and whether the episode is over."""
         scaled = self.space.low + (action + 1) / 2 * (self.space.high - self.space.low)
-        _, reward, terminated, truncated, _ = self.env.step(scaled.astype(self.space.dtype))
+        self.observation, reward, terminated, truncated, _ = self.env.step(scaled.astype(self.space.dtype))
         return float(reward), terminated or truncated
 
     def proprioception(self) -> np.ndarray:
@@ -814,7 +814,7 @@ class Robot:
         frame = self.renderer.render()
         self.renderer.enable_segmentation_rendering()
         index, kind = self.renderer.render().transpose(2, 0, 1)
-        is_geom = kind == self.mujoco.mjtObj.mjOBJ_GEOM
+        is_geom = kind == int(self.mujoco.mjtObj.mjOBJ_GEOM)  # NumPy would ask the enum about each pixel in turn
         pairs = self.data.contact.geom[(self.data.contact.geom >= 0).all(1)]  # (contacts, 2)
         return {
             "frame": frame,
@@ -868,6 +868,7 @@ class FetchPush(Robot):
         self.data.joint("object0:joint").qpos[:2] = start + self.CUBE + jitter
         self.task.goal[:2] = start + self.GOAL
         self.mujoco.mj_forward(self.model, self.data)
+        self.observation = self.task._get_obs()
 
     def step(self, action: np.ndarray) -> tuple[float, bool]:
         reward, done = super().step(action)
@@ -875,7 +876,7 @@ class FetchPush(Robot):
 
     def proprioception(self) -> np.ndarray:
         """The gripper's place and speed, and its fingers', in tenths of a metre."""
-        observation = self.task._get_obs()["observation"]
+        observation = self.observation["observation"]
         place = observation[:3] - self.task.initial_gripper_xpos
         return 10 * np.concatenate([place, observation[9:11], observation[20:]])
 
