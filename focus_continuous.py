@@ -103,10 +103,13 @@ class Args:
     horizon: Count = 15  # steps to imagine
     neighbours: Count = 30  # nearest particles in r_expl
     reward_gradient: bool = False  # the explorer's gradient passes through r_expl too, not only through its critic
+    mask_particles: bool = False  # FOCUS's r_expl compares the objects' predicted masks, not their latents
     learning_rate: Positive = 3e-4  # Adam's step size for the world model
     policy_lr: Positive = 8e-5  # and for the actors and critics
     gamma: Share = 0.99  # discount factor
     gae_lambda: Share = 0.95  # lambda of the lambda-returns
+    explorer_gamma: Annotated[float | None, Range(0, 1)] = None  # the explorer's own; by default, --gamma
+    explorer_lambda: Annotated[float | None, Range(0, 1)] = None  # the explorer's own; by default, --gae-lambda
     ent_coef: Weight = 0.0  # weight of the entropy bonus
     proprioception_coef: Weight = 1.0  # weight of its loss
     max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
@@ -152,10 +155,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_starts": 96,
         "horizon": 6,
         "reward_gradient": True,
+        "mask_particles": True,
         "learning_rate": 1e-3,
         "policy_lr": 3e-4,
         "gamma": 0.9,
         "gae_lambda": 0.8,
+        "explorer_gamma": 0.98,
+        "explorer_lambda": 0.9,
         "ent_coef": 3e-3,
         "proprioception_coef": 30.0,
         "eval_every": 7500,
@@ -163,6 +169,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 FRAME = 64  # a frame's side, in pixels
+SAMPLED = slice(1, None, 4)  # the rows and columns at which --mask-particles reads a mask
 
 
 class Sizes(NamedTuple):
@@ -228,6 +235,10 @@ class PixelDecoder(nn.Sequential):
         pixels = super().forward(objects)
         return pixels[:, 0], pixels[:, 1:]
 
+    def sampled_logits(self, objects: Tensor) -> Tensor:
+        """The mask's logits at the SAMPLED pixels: (B, 16, 16)."""
+        return self(objects)[0][:, SAMPLED, SAMPLED]
+
 
 class PatchDecoder(nn.Module):
     """The same from a few features for each patch of 8x8 pixels. Its colours are coarser: (B, 3, 16, 16)."""
@@ -244,6 +255,13 @@ class PatchDecoder(nn.Module):
     def forward(self, objects: Tensor) -> tuple[Tensor, Tensor]:
         patches = self.patches(self.hidden(objects)).unflatten(1, (-1, self.FEATURES))
         return self.assemble(self.mask(patches), 1).squeeze(1), self.assemble(self.rgb(patches), 3)
+
+    def sampled_logits(self, objects: Tensor) -> Tensor:
+        """The mask's logits at the SAMPLED pixels, without computing the others: (B, 16, 16)."""
+        patches = self.patches(self.hidden(objects)).unflatten(1, (-1, self.FEATURES))
+        side = FRAME // self.ACROSS
+        pixels = torch.arange(side**2, device=objects.device).view(side, side)[SAMPLED, SAMPLED].flatten()
+        return self.assemble(F.linear(patches, self.mask.weight[pixels], self.mask.bias[pixels]), 1).squeeze(1)
 
     def assemble(self, patches: Tensor, channels: int) -> Tensor:
         """(B, patches, channels x side x side) -> (B, channels, ACROSS x side, ACROSS x side)."""
@@ -330,6 +348,11 @@ class ObjectDecoder(nn.Module):
         """The masks' logits (B, K, 64, 64), and colours (B, K, 3, height, width) around 0."""
         logits, colours = self.body(self.extract(states).flatten(0, 1))
         return logits.unflatten(0, (len(states), -1)), colours.unflatten(0, (len(states), -1))
+
+    def sampled_masks(self, states: Tensor) -> Tensor:
+        """Each slot's share of the SAMPLED pixels: (B, K, 256). Unlike its latent, this says little about the arm."""
+        logits = self.body.sampled_logits(self.extract(states).flatten(0, 1))
+        return logits.flatten(1).unflatten(0, (len(states), -1)).softmax(1)
 
     def losses(self, states: Tensor, images: Tensor, masks: Tensor) -> dict[str, Tensor]:
         """L_mask and L_rgb. `masks` (B, 64, 64) gives each pixel's slot."""
@@ -465,6 +488,13 @@ class ActorCritic(nn.Module):
         }
 
 
+def explorer_args(args: Args) -> Args:
+    """The settings of the explorer's actor-critic, which may look further ahead than the task's."""
+    gamma = args.gamma if args.explorer_gamma is None else args.explorer_gamma
+    gae_lambda = args.gae_lambda if args.explorer_lambda is None else args.explorer_lambda
+    return replace(args, gamma=gamma, gae_lambda=gae_lambda)
+
+
 class Agent(nn.Module):
     """The world model, the task's actor-critic and, for FOCUS and APT, the explorer's."""
 
@@ -473,7 +503,7 @@ class Agent(nn.Module):
         self.args, self.shapes = args, shapes
         self.model = WorldModel(args, shapes)
         self.task = ActorCritic(args, shapes.action)
-        self.explorer = ActorCritic(args, shapes.action) if args.method in ("focus", "apt") else None
+        self.explorer = ActorCritic(explorer_args(args), shapes.action) if args.method in ("focus", "apt") else None
         self.reward_mean, self.reward_std = Moving(), Moving()
 
     @property
@@ -496,6 +526,8 @@ class Agent(nn.Module):
             particles = particles.detach()
         if self.args.method == "apt":  # the same estimator, on all of h as if it were one object
             objects = particles[:, None, -self.model.rssm.sizes.hidden :]
+        elif self.args.mask_particles:
+            objects = self.model.decoder.sampled_masks(particles)[:, 1:]
         else:
             objects = self.model.decoder.extract(particles)[:, 1:]
         return object_entropy(objects, self.args.neighbours).view(states.shape[:2])[1:]

@@ -68,13 +68,35 @@ def test_the_losses_are_the_sums_over_all_slots_and_pixels(model):
 
 @pytest.mark.parametrize(("method", "counted"), [("focus", [False, True, True]), ("apt", [False] * 3)])
 def test_focus_explores_the_objects_slots_and_apt_none(method, counted):
-    agent, matter = agent_of(f"--method {method}"), []
+    agent, matter = agent_of(f"--method {method} --no-mask-particles"), []
     states = torch.randn(3, 4, agent.model.rssm.state_size)
     for slot in agent.model.decoder.slots.data:
         before = agent.exploration_reward(states)
         slot += 1
         matter.append(not torch.equal(agent.exploration_reward(states), before))
     assert matter == counted and before.min() > 0
+
+
+@pytest.mark.parametrize("model", ["small", pytest.param("paper", marks=pytest.mark.slow)])
+def test_mask_particles_are_pixels_of_the_objects_predicted_masks(model):
+    agent = agent_of(f"--model {model}")
+    for parameter in agent.model.decoder.parameters():  # biases start at 0, and masks nearly even
+        parameter.data += 0.03 * torch.randn_like(parameter)
+    states = torch.randn(3, 2, agent.model.rssm.state_size)
+    masks = agent.model.decoder(states.flatten(0, 1))[0].softmax(1)[:, :, 1::4, 1::4].flatten(2)
+    assert torch.allclose(agent.model.decoder.sampled_masks(states.flatten(0, 1)), masks, atol=1e-4)
+    expected = focus.object_entropy(masks[:, 1:], agent.args.neighbours).view(3, 2)[1:]
+    assert torch.allclose(agent.exploration_reward(states), expected, atol=1e-3) and expected.min() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("flags", "explorers"),
+    [("--explorer-gamma 0 --explorer-lambda 0.25", (0, 0.25)), ("--preset paper --model small", (0.5, 0.75))],
+)
+def test_the_explorer_has_its_own_discount_or_else_the_tasks(flags, explorers):
+    agent = agent_of(f"--gamma 0.5 --gae-lambda 0.75 {flags}")
+    assert (agent.explorer.args.gamma, agent.explorer.args.gae_lambda) == explorers
+    assert (agent.task.args.gamma, agent.task.args.gae_lambda) == (0.5, 0.75)
 
 
 def test_the_actors_gradient_comes_through_the_dynamics_and_spares_the_critic():
@@ -199,7 +221,7 @@ def test_proprioception_does_not_give_the_object_away(flags):
 @pytest.mark.slow
 def test_each_method_trains_its_own_actors_and_the_report_draws_them():
     for method, explores in {"focus": True, "apt": True, "random": False, "scratch": False}.items():
-        outcome = tiny(f"--method {method} --run-dir runs/{method}")
+        outcome = tiny(f"--method {method} --run-dir runs/{method}" + ("" if explores else " --no-mask-particles"))
         steps = {tag: [step for step, _ in points] for tag, points in curves(f"runs/{method}").items()}
         assert steps.get("losses/explorer_actor") == ([50] if explores else None)
         assert steps["losses/task_actor"] == ([50, 100] if method == "scratch" else [100])
@@ -237,6 +259,7 @@ def test_another_task_trains():
         ("--total-timesteps 10", "--total-timesteps"),
         ("--warmup-share 0.9", "--warmup-share"),
         ("--horizon 1e6", "--horizon"),
+        ("--explorer-gamma 1.5", "--explorer-gamma"),
         ("--eval-only", "no checkpoint"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)

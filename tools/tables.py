@@ -355,19 +355,22 @@ def focus_pixels() -> Rows:
             yield frame, name, *(over_seeds(runs, "eval", Z4C4, "pixel_error", way, x, style=".1f") for x in kinds)
 
 
+def contact_between(run: Result, start: float, end: float) -> float:
+    return mean(rate for step, rate in run["measure_curves"]["contact_rate"] if start < step <= end)
+
+
 def robot_search() -> Rows:
-    settings = "Seed", "Steps of pre-training", "`--reward-gradient`", "Discount, lambda, entropy bonus"
+    settings = "Method", "Seed", "Steps of pre-training", "`--reward-gradient`", "Discount, lambda, entropy bonus"
     yield *settings, "Contact in the random warm-up", "While exploring", "At its end", "Displacement at its end (m)"
-    for run in results("search/focus_continuous__*"):
+    runs = results("search/focus_continuous__*")
+    for run in sorted(runs, key=lambda run: (run["args"]["seed"], run["args"].get("reward_gradient", False))):
         args, end = run["args"], run["pretraining"]["steps"]
         start, explorer = args["warmup_share"] * args["total_timesteps"], run["pretraining"]["explorer"]
-        curve = run["measure_curves"]["contact_rate"]
-        warmup = mean(rate for step, rate in curve if step <= start)
-        exploring = mean(rate for step, rate in curve if start < step <= end)
-        rates = (f"{rate:.1%}" for rate in (warmup, exploring, explorer["contact_rate"]))
+        rates = contact_between(run, 0, start), contact_between(run, start, end), explorer["contact_rate"]
         gradient = "yes" if args.get("reward_gradient") else "no"
         tuned = ", ".join(str(args[name]) for name in ("gamma", "gae_lambda", "ent_coef"))
-        yield args["seed"], f"{end:,}", gradient, tuned, *rates, f"{explorer['positional_displacement']:.2f}"
+        figures = *(f"{rate:.1%}" for rate in rates), f"{explorer['positional_displacement']:.2f}"
+        yield args["method"].upper(), args["seed"], f"{end:,}", gradient, tuned, *figures
 
 
 # ---------------------------------------------------------------------------------------------------------- Other games
