@@ -43,7 +43,8 @@ TEST_TASK = "Hunter-Z4C4-v0"
 FREE: tuple[str, ...] = ("env_id", "seed", "device", "run_dir", "save_every", "eval_", "capture_video")  # not settings
 FREE += ("disable_module", "track", "wandb_", "trust_detector", "init_from", "env_workers", "preset_")
 NAMED = ("ocap", "ocmr", "drop_prob", "method", "masks", "exp_name", "greedy")  # settings that a label spells out
-EXPLORING = ("explore", "reward_gradient", "mask_particles", "explorer_gamma", "explorer_lambda")  # some methods' alone
+EXPLORING = ("explore", "reward_gradient", "mask_particles", "explorer_gamma", "explorer_lambda")  # an explorer's
+NO_EXPLORER = ("random", "scratch", "dreamer")  # methods on which those have no effect
 IQM_SEEDS = 10  # with fewer seeds a task, the bootstrap's 95% interval is too narrow
 
 
@@ -208,8 +209,9 @@ def label_of(run: Run, runs: list[Run]) -> str:
         "detector_id": [x for x in namesakes if x.get("detector") == run.settings.get("detector")],
         "origin": namesakes,
     }
-    same_method = [x for x in others if x.get("method") == run.settings.get("method")]
-    peers |= {name: same_method for name in EXPLORING}
+    method = run.settings.get("method")
+    same_explorer = [] if method in NO_EXPLORER else [x for x in others if x.get("method") == method]
+    peers |= {name: same_explorer for name in EXPLORING}
     differing = [
         f"{name}={value}"
         for name, value in run.settings.items()

@@ -129,6 +129,13 @@ def test_explored_slots_label_only_the_method_that_has_an_explorer():
     assert "(explore=cow) |" in text and "(explore=zombie) |" in text and "| Dreamer |" in text
 
 
+@pytest.mark.parametrize("method", ["random", "dreamer"])
+def test_a_method_without_an_explorer_keeps_one_row_whatever_the_explorers_settings(method):
+    for seed, explore in enumerate(("cow", "zombie")):
+        write(3, script="focus_dreamer", method=method, explore=explore, seed=seed)
+    assert "explore=" not in report()
+
+
 def test_the_ablations_get_their_tables_and_every_figure_exists():
     for seed in (1, 2):
         write(6, seed), write(1, seed, "rrl_ppo"), write(5, seed, ocmr=False), write(4, seed, drop_prob=0.25)
