@@ -20,7 +20,7 @@ from helpers import PPO_SCRIPTS, ROOT, SHIPPED
 Z4C4 = "Hunter-Z4C4-v0"
 SEARCHED_WITH = {"preset": "quick", "total_timesteps": 768_000, "gamma": 0.99, "gae_lambda": 0.9}
 LOW_ENTROPY = "--preset quick --gamma 0.98 --gae-lambda 0.85 --ent-coef 0.02"
-PUBLISHED_WITH = dict.fromkeys(("quick", "ablations", "focus"), "--preset quick")
+PUBLISHED_WITH = dict.fromkeys(("quick", "ablations", "focus", "robot"), "--preset quick")
 PUBLISHED_WITH |= dict.fromkeys(("minigrid", "minatar"), LOW_ENTROPY)
 PUBLISHED_WITH["crafter"] = "--preset crafter"
 tables = runpy.run_path(ROOT / "tools/tables.py")
@@ -125,6 +125,8 @@ def test_the_published_runs_used_todays_preset(folder):
             flags += ["--learning-rate", "5e-4"]
         changed = script.changes(script.Args(**run["args"]), script.parse_args(flags))
         variants = {"detector", "method", "explore", "ocap", "ocmr", "drop_prob"}
+        if run["args"].get("method") in ocarl_report.NO_EXPLORER:
+            variants |= set(ocarl_report.EXPLORING)
         assert set(changed) <= {"env_id", "seed", "total_timesteps", *variants}
 
 
@@ -155,7 +157,7 @@ def test_the_published_paper_runs_used_todays_defaults():
 
 @pytest.mark.slow
 def test_the_published_report_follows_from_the_results():
-    folders = [f"results/{name}" for name in ("quick", "ablations", "paper", "crafter", "focus")]
+    folders = [f"results/{name}" for name in ("quick", "ablations", "paper", "crafter", "focus", "robot")]
     for path in (path for folder in folders for path in (ROOT / folder).glob("*/result.json")):
         path.parent.relative_to(ROOT).mkdir(parents=True)
         shutil.copy(path, path.relative_to(ROOT))
@@ -195,3 +197,17 @@ def test_focus_passed_its_checks(seed):
         assert ours > max(repeating, *others)
     assert imagined["explorer"] - imagined["uniform"] > 1.96 * imagined["gap_se"]
     assert score["episodes"] == 500 and score["return_mean"] - 1.96 * score["return_se"] > 2.3
+
+
+def explorer_mean(method, *keys):
+    runs = tables["robot_runs"](method)
+    assert [run["args"]["seed"] for run in runs] == [1, 2, 3]
+    return mean(functools.reduce(operator.getitem, keys, run["pretraining"]["explorer"]) for run in runs)
+
+
+class TestFocusWithTheRobot:
+    def test_the_explorer_touches_the_cube_twice_as_often_as_random_play(self):
+        assert explorer_mean("focus", "contact_rate") >= 2 * explorer_mean("random", "contact_rate")
+
+    def test_the_model_finds_a_cube_that_has_moved(self):
+        assert explorer_mean("focus", "iou", "moved") >= 0.6

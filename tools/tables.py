@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 import hunter_env  # noqa: E402
 import ocarl_report  # noqa: E402
-from ocarl_report import METHODS, references, short  # noqa: E402
+from ocarl_report import METHODS, ROBOT_METHODS, references, short  # noqa: E402
 
 Rows = Iterator[Sequence[Any]]
 Result = dict[str, Any]
@@ -355,8 +355,59 @@ def focus_pixels() -> Rows:
             yield frame, name, *(over_seeds(runs, "eval", Z4C4, "pixel_error", way, x, style=".1f") for x in kinds)
 
 
-def contact_between(run: Result, start: float, end: float) -> float:
-    return mean(rate for step, rate in run["measure_curves"]["contact_rate"] if start < step <= end)
+# ------------------------------------------------------------------------------------------------------------ The robot
+
+FETCH_PUSH = "gymnasium_robotics:FetchPush-v4"
+
+
+def robot_runs(method: str) -> list[Result]:
+    return results(f"robot/*__{method}")
+
+
+def mean_between(run: Result, measure: str, start: float, end: float) -> float:
+    return mean(figure for step, figure in run["measure_curves"][measure] if start < step <= end)
+
+
+def end_of_warmup(run: Result) -> float:
+    return run["args"]["warmup_share"] * run["args"]["total_timesteps"]
+
+
+def while_exploring(run: Result, measure: str) -> float:
+    return mean_between(run, measure, end_of_warmup(run), run["pretraining"]["steps"])
+
+
+def robot_exploring() -> Rows:
+    moves = {"Displacement (m)": "positional_displacement", "Rotation (rad)": "angular_displacement"}
+    yield "Explorer", "Contact while exploring", "At the end", "Seeds 1, 2, 3", *moves, "IoU, unmoved cube", "Moved"
+    for method in ("focus", "apt", "random"):
+        runs = robot_runs(method)
+        explorers = [run["pretraining"]["explorer"] for run in runs]
+        throughout = [while_exploring(run, "contact_rate") for run in runs]
+        yield (
+            ROBOT_METHODS[method],
+            f"{mean(throughout):.1%} ± {stdev(throughout):.1%}",
+            over_seeds(explorers, "contact_rate", style=".1%"),
+            ", ".join(f"{explorer['contact_rate']:.1%}" for explorer in explorers),
+            *(over_seeds(explorers, key) for key in moves.values()),
+            *(over_seeds(explorers, "iou", state) for state in ("unmoved", "moved")),
+        )
+
+
+def robot_returns() -> Rows:
+    returns = "Before fine-tuning", "Final return", "Seeds 1, 2, 3"
+    yield "Method", "Explorer's episodes with a reward, by seed", *returns, "Episodes with a reward", "Minutes a run"
+    for method, name in ROBOT_METHODS.items():
+        runs = robot_runs(method)
+        scores = [run["eval"][FETCH_PUSH] for run in runs]
+        yield (
+            name,
+            ", ".join(f"{while_exploring(run, 'success_rate'):.1%}" for run in runs if run["pretraining"]) or "-",
+            over_seeds(runs, "pretraining", "eval", FETCH_PUSH, "return_mean", style=".1f"),
+            over_seeds(scores, "return_mean", style=".1f"),
+            ", ".join(f"{score['return_mean']:.1f}" for score in scores),
+            over_seeds(scores, "success_rate", style=".0%"),
+            f"{mean(float(minutes(run)) for run in runs):.0f}",
+        )
 
 
 def robot_search() -> Rows:
@@ -365,8 +416,9 @@ def robot_search() -> Rows:
     runs = results("search/focus_continuous__*")
     for run in sorted(runs, key=lambda run: (run["args"]["seed"], run["args"].get("reward_gradient", False))):
         args, end = run["args"], run["pretraining"]["steps"]
-        start, explorer = args["warmup_share"] * args["total_timesteps"], run["pretraining"]["explorer"]
-        rates = contact_between(run, 0, start), contact_between(run, start, end), explorer["contact_rate"]
+        explorer = run["pretraining"]["explorer"]
+        warming_up = mean_between(run, "contact_rate", 0, end_of_warmup(run))
+        rates = warming_up, while_exploring(run, "contact_rate"), explorer["contact_rate"]
         gradient = "yes" if args.get("reward_gradient") else "no"
         tuned = ", ".join(str(args[name]) for name in ("gamma", "gae_lambda", "ent_coef"))
         figures = *(f"{rate:.1%}" for rate in rates), f"{explorer['positional_displacement']:.2f}"
@@ -446,9 +498,11 @@ CRAFTER_TABLES = (
     crafter_learning_rates,
     crafter_detector,
 )
-FOCUS_TABLES = focus_returns, focus_objects, focus_pixels, focus_departures, robot_search
+FOCUS_TABLES = focus_returns, focus_objects, focus_pixels, focus_departures
+ROBOT_TABLES = robot_exploring, robot_returns, robot_search
 OTHER_TABLES = minigrid, minatar, small_objects, speed, bfloat16
-TABLES = {table.__name__: table for table in (*HUNTER_TABLES, *CRAFTER_TABLES, *FOCUS_TABLES, *OTHER_TABLES)}
+ALL_TABLES = *HUNTER_TABLES, *CRAFTER_TABLES, *FOCUS_TABLES, *ROBOT_TABLES, *OTHER_TABLES
+TABLES = {table.__name__: table for table in ALL_TABLES}
 
 
 def markdown(name: str) -> str:
