@@ -16,7 +16,6 @@ import copy
 import ctypes
 import hashlib
 import importlib.metadata
-import importlib.util
 import io
 import itertools
 import json
@@ -24,72 +23,68 @@ import math
 import os
 import platform
 import re
-import signal
 import sys
-import threading
 import time
-import typing
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import filelock
-import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
+from tyro.constructors import PrimitiveConstructorSpec
 
 import hunter_env
 
 # ------------------------------------------------------------------------------------------------------------- Settings
 
 
-class Range(NamedTuple):
-    """The values that a flag may take."""
-
-    low: float
-    high: float = 2**31 - 1
-    low_allowed: bool = True
+def read_by(read: Callable[[str], Any], metavar: str) -> Any:
+    return PrimitiveConstructorSpec(1, metavar, lambda words: read(words[0]), lambda _: True, lambda x: [str(x)])
 
 
-Int = Annotated[  # an int flag that also takes 1e6
-    int,
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="INT",
-        instance_from_str=lambda words: whole_number(words),
-        is_instance=lambda value: type(value) is int,
-        str_from_instance=lambda value: [str(value)],
-    ),
-]
-Count = Annotated[Int, Range(1)]
-Positive = Annotated[float, Range(0, low_allowed=False)]
-Weight = Annotated[float, Range(0)]
-Share = Annotated[float, Range(0, 1)]
+def within(kind: type, low: float, high: float = 2**31 - 1) -> Any:
+    """Lets a flag's type check its range. A whole number may be written 1e6."""
 
-FETCH_PUSH = "gymnasium_robotics:FetchPush-v4"
+    def read(word: str) -> Any:
+        if not low <= float(word) <= high or kind(float(word)) != float(word):
+            raise ValueError(f"{word} is no {kind.__name__} from {low} to {high:,}")
+        return kind(float(word))
+
+    return read_by(read, kind.__name__.upper())
+
+
+Count = Annotated[int, within(int, 1)]
+Positive = Annotated[float, within(float, 1e-30)]
+Weight = Annotated[float, within(float, 0)]
+Share = Annotated[float, within(float, 0, 1)]
+File = Annotated[str, read_by(os.path.expanduser, "PATH")]
+Record = dict[str, Any]  # the contents of a file, or a part of them
 
 
 @dataclass
-class Args:
-    """Train FOCUS on a MuJoCo task. The defaults shown are the original's. The same command again resumes a run."""
+class Settings:
+    """What shapes training. A run is named, stored and compared by these."""
 
     method: Literal["focus", "apt", "random", "scratch"] = "focus"  # how it explores; scratch only learns the task
     model: Literal["paper", "small"] = "paper"  # the original's sizes, or those for a CPU
 
-    env_id: str = FETCH_PUSH  # or module:Id, for any Gymnasium task in MuJoCo
+    env_id: str = "gymnasium_robotics:FetchPush-v4"  # or module:Id, for any Gymnasium task in MuJoCo
     objects: str = "object0"  # the bodies that get a slot each, with commas between them
     camera: str = ""  # one of the task's own cameras; by default, one that looks down at the objects
     camera_distance: Positive = 0.75  # from that camera to the objects, in metres
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
-    seed: Annotated[Int, Range(0)] = 1  # seeds the weights, the episodes and the actions
+    seed: Annotated[int, within(int, 0)] = 1  # seeds the weights, the episodes and the actions
+    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
     total_timesteps: Count = 1_050_000  # steps of both phases together
     pretrain_share: Share = 1 / 1.05  # the share of those steps that is pre-training; the rest is fine-tuning
     warmup_share: Share = 0.0  # the share at the start with random actions, in which only the model learns
@@ -108,40 +103,33 @@ class Args:
     policy_lr: Positive = 8e-5  # and for the actors and critics
     gamma: Share = 0.99  # discount factor
     gae_lambda: Share = 0.95  # lambda of the lambda-returns
-    explorer_gamma: Annotated[float | None, Range(0, 1)] = None  # the explorer's own; by default, --gamma
-    explorer_lambda: Annotated[float | None, Range(0, 1)] = None  # the explorer's own; by default, --gae-lambda
+    explorer_gamma: Annotated[float | None, within(float, 0, 1)] = None  # the explorer's own; by default, --gamma
+    explorer_lambda: Annotated[float | None, within(float, 0, 1)] = None  # the explorer's own; by default, --gae-lambda
     ent_coef: Weight = 0.0  # weight of the entropy bonus
     proprioception_coef: Weight = 1.0  # weight of its loss
     max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
 
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
-    run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
-    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+
+@dataclass
+class Args(Settings):
+    """Train FOCUS on a MuJoCo task. Without --preset, the settings are the original's. The same command resumes."""
+
+    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes a GPU with CUDA that works, or else the CPU
+    run_dir: File = ""  # the run's folder; by default under runs/, named after the settings
+    trust_code: bool = False  # go on with a run although this script or its game has changed since it began
     track: bool = False  # log to Weights & Biases too (pip install wandb)
     wandb_project_name: str = "ocarl"  # its project there
     wandb_entity: str | None = None  # and its team
-    save_every: Count = 10_000  # steps between checkpoints
+    save_every: Count = 10_000  # steps between checkpoints, beside the one every 20 seconds
     eval_every: Count = 50_000  # steps between evaluations during training, which play a fifth of --eval-episodes
-    eval_episodes: Annotated[Int, Range(1, 100_000)] = 100  # at the end of each phase
+    eval_episodes: Annotated[int, within(int, 1, 100_000)] = 100  # at the end of each phase
+    eval_max_steps: Count = 20_000  # a longer episode stops the run
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
     capture_video: bool = False  # save GIFs of the explorer and of the final policy under videos/
-
-    preset_values: tyro.conf.Suppress[dict[str, Any] | None] = None  # not a flag: a run keeps the preset it began with
-
-    # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
-    FREE: ClassVar[tuple[str, ...]] = (
-        "device",
-        "run_dir",
-        "preset_",
-        "track",
-        "wandb_",
-        "save_every",
-        "eval_",
-        "capture_video",
-    )
+    preset_values: tyro.conf.Suppress[Record | None] = None  # not a flag: the preset as it was when the run began
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Record] = {
     "paper": {},
     "quick": {
         "model": "small",
@@ -546,7 +534,8 @@ class Agent(nn.Module):
 
 # ---------------------------------------------------------------------------------------------------------- Algorithm 1
 
-Episode = dict[str, np.ndarray]  # each of `Robot.look`'s fields, with `action`, `reward` and `first`, for each frame
+Robot = Any  # the simulator, from ocarl_games/robot.py
+Episode = dict[str, np.ndarray]  # its frames, masks and q, with the action and the reward that led to each
 
 
 class Player:
@@ -600,11 +589,11 @@ class Replay:
         steps = np.frombuffer(b"".join(map(zlib.decompress, packed)), self.layout).reshape(length, size)
         return {name: torch.from_numpy(steps[name].copy()).to(device) for name in self.layout.names or ()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Record:
         data = np.frombuffer(bytearray().join(self.steps), np.uint8)
         return {"data": torch.from_numpy(data), "sizes": list(map(len, self.steps))}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Record) -> None:
         self.steps = list(map(io.BytesIO(state["data"].numpy()).read, state["sizes"]))
 
 
@@ -616,7 +605,7 @@ class Learner:
         self.pairs = {"task": agent.task}
         if agent.explorer:
             self.pairs["explorer"] = agent.explorer
-        groups: list[dict[str, Any]] = [{"params": agent.model.parameters(), "weight_decay": 1e-6 / args.learning_rate}]
+        groups: list[Record] = [{"params": agent.model.parameters(), "weight_decay": 1e-6 / args.learning_rate}]
         groups += [{"params": x.parameters(), "lr": args.policy_lr, "weight_decay": 0} for x in self.pairs.values()]
         self.optimizer = torch.optim.AdamW(groups, args.learning_rate, eps=1e-5, fused=True)
         self.history: dict[str, list[Tensor]] = {}
@@ -661,27 +650,21 @@ def pairs_learning(args: Args, agent: Agent, step: int) -> list[str]:
     return [*names, "task"] if step >= (1 - args.task_share) * args.total_timesteps else names
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args) -> Record:
     """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
-    device, earlier = pick_device(args.device), earlier_run(args)
-    if earlier and earlier["kind"] == "result" and not args.eval_only:
-        print(f"{args.run_dir} is finished. To evaluate it again, add --eval-only.")
-        return earlier
-    with contextlib.closing(make_robot(args)) as robot:
-        torch.manual_seed(args.seed)
-        agent = Agent(args, robot.shapes).to(device)
-        if args.eval_only:
-            return evaluate_checkpoint(args, agent, robot)
-        if args.preset == "paper" and device.type == "cpu":
-            print("The paper preset needs a GPU. On a CPU, use --preset quick.", flush=True)
-        learner, replay = Learner(args, agent), Replay(robot.shapes, args.buffer_size)
-        with Run(args, args.total_timesteps, earlier, agent=agent, optimizer=learner.optimizer, replay=replay) as run:
+    with contextlib.closing(hunter_env.make_robot(args)) as robot:
+        agent, identity = prepare(args, robot)
+        if result := result_without_training(args, agent, identity, robot):
+            return result
+        learner, replay = Learner(args, agent), Replay(agent.shapes, args.buffer_size)
+        parts = {"agent": agent, "optimizer": learner.optimizer, "replay": replay}
+        with open_run(args, identity, args.total_timesteps, parts) as run:
             while run.step < run.total:
                 play_and_learn(run, learner, replay, robot)
-        return write_findings(run, agent, robot)
+            return conclude(run, agent, robot)
 
 
-def play_and_learn(run: "Run", learner: Learner, replay: Replay, robot: "Robot") -> None:
+def play_and_learn(run: "Run", learner: Learner, replay: Replay, robot: Robot) -> None:
     """One episode, and the updates that its steps are due."""
     args, agent = run.args, learner.agent
     pretraining = pretraining_steps(args)
@@ -692,7 +675,7 @@ def play_and_learn(run: "Run", learner: Learner, replay: Replay, robot: "Robot")
     pair = agent.explorer if exploring else agent.task
     untrained = run.step < args.learning_starts or warming_up(args, run.step)
     player = Player(agent, None if untrained else pair)
-    episode = robot.play(player, seed=args.seed + (run.step << 64), most_steps=phase_end - run.step)
+    episode, is_whole = robot.play(player, seed=args.seed + (run.step << 64), most_steps=phase_end - run.step)
     replay.add(episode)
     step = run.step + len(episode["frame"]) - 1
 
@@ -704,213 +687,52 @@ def play_and_learn(run: "Run", learner: Learner, replay: Replay, robot: "Robot")
 
     # Hand over from pre-training to fine-tuning (lines 15-20).
     if step == pretraining:
-        run.kept["pretraining"] = {"steps": step, **score_pretraining(args, agent, robot)}
+        run.kept["pretraining"] = {"steps": step, **score_both(args, agent, robot, run.folder)}
     if step == phase_end:
         replay.steps.clear()
-    record(run, learner, robot, step, measure(episode))
+    record(run, learner, robot, step, measure(episode) if is_whole else {})
 
 
 # ======================================================================================================================
-# Nothing below is needed to understand the method: it runs the simulator, evaluates, keeps files and reads flags.
+# Nothing below is needed to understand the method: it evaluates, keeps files and reads flags.
 # ======================================================================================================================
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
-CODE = hashlib.sha256(Path(__file__).read_text(encoding="utf-8").encode()).hexdigest()[:8]  # tells edits apart
+CODE = hunter_env.code_id(__file__)
+SAVE_SECONDS = 20  # stopping is killing, so checkpoints are frequent
 
-# -------------------------------------------------------------------------------------------------------- The simulator
-
-MOST_OBJECTS = 32
-LONGEST_EPISODE = 10_000  # steps, for a task that sets no limit
+# -------------------------------------------------------------------------------------------------- Around the training
 
 
-def import_mujoco() -> Any:
-    if sys.platform == "linux":
-        os.environ.setdefault("MUJOCO_GL", "egl")  # needs no display
-    os.environ.setdefault("LP_NUM_THREADS", "0")  # without a GPU, frames this small are drawn fastest in one thread
-    if importlib.util.find_spec("mujoco") is None:
-        raise SystemExit('focus_continuous.py needs MuJoCo: pip install ".[robot]"')
-    with opengl_errors():
-        import mujoco
-    return mujoco
+def prepare(args: Args, robot: Robot) -> tuple[Agent, Record]:
+    """The agent on its device, and the run's identity: what makes it this run, beside its settings."""
+    identity = admit(args, {"code": CODE, "game_code": robot.code})
+    torch.manual_seed(args.seed)
+    return Agent(args, Shapes(*robot.shapes)).to(pick_device(args.device)), identity
 
 
-@contextlib.contextmanager
-def opengl_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a missing driver shows up as almost any error
-        raise SystemExit(
-            f"MuJoCo cannot draw with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({' '.join(str(error).split())}): "
-            "install Mesa's EGL (on Debian, libegl1 and libgl1-mesa-dri), or OSMesa and set MUJOCO_GL=osmesa"
-        ) from None
+def may_differ(_args: Args, _name: str, _old: Any) -> bool:
+    """Whether a setting may differ from a begun run's."""
+    return False
 
 
-def make_task(env_id: str) -> gym.Env:
-    mujoco = import_mujoco()
-    if env_id.startswith("gymnasium_robotics:"):
-        if importlib.util.find_spec("gymnasium_robotics") is None:
-            raise SystemExit(f'{env_id} needs Gymnasium-Robotics: pip install ".[robot]"')
-        with contextlib.redirect_stderr(io.StringIO()):  # it prints a notice about tasks that we do not use
-            importlib.import_module("gymnasium_robotics")
-    sys.path.append(os.getcwd())  # for the module of module:Id
-    try:
-        env = gym.make(env_id)
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise SystemExit(f"cannot make {env_id}: {' '.join(str(error).split())}") from None
-    finally:
-        sys.path.remove(os.getcwd())
-    if not isinstance(getattr(env.unwrapped, "model", None), mujoco.MjModel):
-        raise SystemExit(f"{env_id} is not a MuJoCo task: for games, use focus_dreamer.py")
-    space = env.action_space
-    if not (isinstance(space, gym.spaces.Box) and space.is_bounded() and len(space.shape) == 1):
-        raise SystemExit(f"{env_id} must take a vector of actions with bounds, not {space}")
-    return env
-
-
-def make_robot(args: Args) -> "Robot":
-    env = make_task(args.env_id)
-    return FetchPush(args, env) if args.env_id == FETCH_PUSH else Robot(args, env)
-
-
-class Robot:
-    """A Gymnasium task in MuJoCo, as the agent meets it. Whatever can move and is no object counts as the robot."""
-
-    def __init__(self, args: Args, env: gym.Env) -> None:
-        self.mujoco, self.env = import_mujoco(), env
-        self.task = typing.cast(Any, env.unwrapped)
-        self.space = typing.cast(Any, env.action_space)
-        self.model, self.data = self.task.model, self.task.data
-
-        self.names = [name.strip() for name in args.objects.split(",")]
-        self.bodies = [self.find("--objects", name, self.model.body, self.model.nbody) for name in self.names]
-        if len(set(self.bodies)) < len(self.bodies) or len(self.bodies) > MOST_OBJECTS:
-            raise SystemExit(f"--objects {args.objects} must name each body once, and at most {MOST_OBJECTS}")
-        self.slot_of_body = np.zeros(self.model.nbody, np.uint8)
-        for body in range(self.model.nbody):  # parents come first, and a part of an object belongs to it
-            inherited = self.slot_of_body[self.model.body_parentid[body]]
-            self.slot_of_body[body] = 1 + self.bodies.index(body) if body in self.bodies else inherited
-        self.slot_of_geom = self.slot_of_body[self.model.geom_bodyid]
-        self.is_robot = (self.model.body_weldid[self.model.geom_bodyid] != 0) & (self.slot_of_geom == 0)
-
-        self.reset(seed=0)
-        self.set_up_camera(args)
-        first = self.look()
-        self.shapes = Shapes(self.space.shape[0], len(first["q"]), 1 + len(self.bodies))
-        if unseen := [name for slot, name in enumerate(self.names, 1) if slot not in first["masks"]]:
-            self.close()
-            raise SystemExit(f"the camera does not see {unseen[0]}: try another --camera or --camera-distance")
-        if not self.shapes.q:
-            self.close()
-            raise SystemExit(f"--objects {args.objects} leaves no joint to the robot")
-
-    def find(self, option: str, name: str, element: Callable[[int], Any], count: int) -> int:
-        names = [element(index).name for index in range(count)]
-        if not name or name not in names:
-            raise SystemExit(f"{option} {name} is not in the task, which has: {', '.join(filter(None, names))}")
-        return names.index(name)
-
-    def set_up_camera(self, args: Args) -> None:
-        if args.camera:
-            self.camera = self.find("--camera", args.camera, self.model.camera, self.model.ncam)
-        else:
-            camera = self.camera = self.mujoco.MjvCamera()
-            camera.lookat[:] = self.data.xpos[self.bodies].mean(0)
-            camera.distance, camera.azimuth, camera.elevation = args.camera_distance, 180, -50
-        self.shown = self.mujoco.MjvOption()
-        self.shown.sitegroup[:] = 0  # markers, such as a goal's
-        self.model.vis.quality.offsamples = 0  # smoothed edges would belong to no mask
-        with opengl_errors():
-            self.renderer = self.mujoco.Renderer(self.model, FRAME, FRAME)
-        for effect in ("SHADOW", "REFLECTION", "SKYBOX"):  # these would take longer than all the rest
-            self.renderer.scene.flags[getattr(self.mujoco.mjtRndFlag, f"mjRND_{effect}")] = False
-
-    def reset(self, seed: int) -> None:
-        self.observation, _ = self.env.reset(seed=seed)
-
-    def step(self, action: np.ndarray) -> tuple[float, bool]:
-        """Actions in [-1, 1] -> the reward, and whether the episode is over."""
-        scaled = self.space.low + (action + 1) / 2 * (self.space.high - self.space.low)
-        self.observation, reward, terminated, truncated, _ = self.env.step(scaled.astype(self.space.dtype))
-        return float(reward), terminated or truncated
-
-    def proprioception(self) -> np.ndarray:
-        """The positions and speeds of the robot's joints. An object's would give it away."""
-        joints = [self.data.joint(j) for j in np.flatnonzero(self.slot_of_body[self.model.jnt_bodyid] == 0)]
-        return np.concatenate([[], *(joint.qpos for joint in joints), *(joint.qvel for joint in joints)])
-
-    def look(self) -> dict[str, Any]:
-        """What the agent gets, and the ground truth by which `measure` scores it."""
-        self.renderer.update_scene(self.data, self.camera, self.shown)
-        self.renderer.disable_segmentation_rendering()
-        frame = self.renderer.render()
-        self.renderer.enable_segmentation_rendering()
-        index, kind = self.renderer.render().transpose(2, 0, 1)
-        is_geom = kind == int(self.mujoco.mjtObj.mjOBJ_GEOM)  # NumPy would ask the enum about each pixel in turn
-        pairs = self.data.contact.geom[(self.data.contact.geom >= 0).all(1)]  # (contacts, 2)
-        return {
-            "frame": frame,
-            "masks": self.slot_of_geom[index * is_geom] * is_geom,
-            "q": self.proprioception().astype(np.float32),
-            "contact": (self.is_robot[pairs].any(1) & self.slot_of_geom[pairs].any(1)).any(),
-            "position": self.data.xpos[self.bodies],
-            "orientation": self.data.xquat[self.bodies],
-        }
-
-    def play(
-        self, policy: Callable[[np.ndarray, np.ndarray], np.ndarray], seed: int, most_steps: int = LONGEST_EPISODE
-    ) -> Episode:
-        self.reset(seed)
-        no_action = np.zeros(self.shapes.action, np.float32)
-        steps: list[dict[str, Any]] = [self.look() | {"action": no_action, "reward": 0.0, "first": True}]
-        for _ in range(min(most_steps, LONGEST_EPISODE)):
-            action = policy(steps[-1]["frame"], steps[-1]["q"])
-            if not np.isfinite(action).all():
-                raise SystemExit("an action is not finite: lower --learning-rate. The last good checkpoint is kept")
-            reward, done = self.step(action)
-            steps.append(self.look() | {"action": action, "reward": reward, "first": False})
-            if done:
-                break
-        return {name: np.stack([step[name] for step in steps]) for name in steps[0]}
-
-    def close(self) -> None:
-        self.renderer.close()
-        self.env.close()
-
-
-class FetchPush(Robot):
-    """As in the original's tasks, the cube starts nearly in one place, and a fixed goal pays only on success."""
-
-    CUBE = (0.08, 0.0)  # metres from the gripper's start, ahead and to its left
-    JITTER = 0.01
-    GOAL = (0.08, 0.12)
-    UNSEEN = ("mocap", "base_link", "estop_link", "laser_link")  # a marker, and parts behind the table that draw slowly
-
-    def __init__(self, args: Args, env: gym.Env) -> None:
-        task: Any = env.unwrapped
-        for name in self.UNSEEN:
-            its_geoms = task.model.geom_bodyid == task.model.body(f"robot0:{name}").id
-            task.model.geom_group[its_geoms] = 5  # a group that is not drawn
-        super().__init__(args, env)
-
-    def reset(self, seed: int) -> None:
-        self.env.reset(seed=seed)
-        start = self.task.initial_gripper_xpos[:2]
-        jitter = self.task.np_random.uniform(-self.JITTER, self.JITTER, 2)
-        self.data.joint("object0:joint").qpos[:2] = start + self.CUBE + jitter
-        self.task.goal[:2] = start + self.GOAL
-        self.mujoco.mj_forward(self.model, self.data)
-        self.observation = self.task._get_obs()
-
-    def step(self, action: np.ndarray) -> tuple[float, bool]:
-        reward, done = super().step(action)
-        return reward + 1, done  # 1 while the cube is within 5 cm of the goal, and else 0
-
-    def proprioception(self) -> np.ndarray:
-        """The gripper's place and speed, and its fingers', in tenths of a metre."""
-        observation = self.observation["observation"]
-        place = observation[:3] - self.task.initial_gripper_xpos
-        return 10 * np.concatenate([place, observation[9:11], observation[20:]])
+def result_without_training(args: Args, agent: Agent, identity: Record, robot: Robot) -> Record:
+    """The result of --eval-only or of a finished run. Nothing if there is training to do."""
+    earlier = earlier_run(args)
+    if args.eval_only:
+        agent.load_state_dict(earlier["agent"])
+        findings = identity | {"weights_id": weights_id(earlier["agent"])}
+        asked = asdict(replace(args, device="", run_dir="", capture_video=False))
+        folder = Path(args.run_dir, "eval", f"step-{earlier['step']}__{hunter_env.fingerprint([asked, findings])}")
+        findings |= score_both(args, agent, robot, folder)
+        return write_result(folder, args, earlier["step"], earlier["seconds"], findings)
+    if earlier.get("kind") == "result":
+        print(f"{args.run_dir} is finished. To evaluate it again, add --eval-only.")
+        return earlier
+    if args.preset == "paper" and pick_device(args.device).type == "cpu":
+        print("The paper preset takes hours or days on a CPU. For minutes, use --preset quick.", flush=True)
+    return {}
 
 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
@@ -925,7 +747,7 @@ def measure(episode: Episode) -> dict[str, float]:
     turns = (episode["orientation"][1:] * episode["orientation"][:-1]).sum(2)  # the cosines of half their angles
     return {
         "return": float(episode["reward"].sum()),
-        "success_rate": float((episode["reward"] > 0).any()),
+        "success_rate": float(episode["success"].any()),
         "contact_rate": float(episode["contact"][1:].mean()),
         "positional_displacement": float(np.linalg.norm(np.diff(episode["position"], axis=0), axis=2).sum()),
         "angular_displacement": float(2 * np.arccos(np.abs(turns).clip(max=1)).sum()),
@@ -933,10 +755,10 @@ def measure(episode: Episode) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def aside() -> Iterator[None]:
+def aside(seed: int) -> Iterator[None]:
     """Repeatable, and leaves the training's random numbers untouched. FOCUS draws them all on the CPU."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         yield
 
 
@@ -964,19 +786,18 @@ def beside_masks(frames: np.ndarray, masks: np.ndarray) -> np.ndarray:
     return np.concatenate([frames, painted], 2)
 
 
-@aside()
-def evaluate(
-    agent: Agent, pair: ActorCritic | None, robot: Robot, episodes: int, gif: Path | None = None
-) -> dict[str, Any]:
+def evaluate(agent: Agent, pair: ActorCritic | None, robot: Robot, episodes: int, gif: Path | None = None) -> Record:
     """Play unseen episodes: the means of `measure`, and the IoU of the masks that the model predicts along the way."""
     rows, overlap, reel = [], np.zeros((2, 2)), []
     for number in range(episodes):
-        episode = robot.play(Player(agent, pair), hunter_env.EVAL_SEED + number)
-        guess = predict_masks(agent, episode)
+        seed = hunter_env.evaluation_seed(agent.args.seed, number)
+        with aside(int(hunter_env.fingerprint(seed), 16)):  # torch keeps only a seed's low bits
+            episode, _ = robot.play(Player(agent, pair), seed)
+            guess = predict_masks(agent, episode)
         rows.append(measure(episode))
         overlap += count_overlap(guess, episode)
         if gif and number < FILMED:
-            reel += list(beside_masks(episode["frame"], guess)[: hunter_env.Film.LONGEST])
+            reel += list(beside_masks(episode["frame"], guess)[: hunter_env.LONGEST_FILM])
     if gif:
         hunter_env.save_gif(reel, gif)
     returns = np.array([row["return"] for row in rows])
@@ -990,19 +811,19 @@ def evaluate(
     }
 
 
-def score_policy(args: Args, agent: Agent, robot: Robot, name: str, folder: Path) -> dict[str, Any]:
+def score_policy(args: Args, agent: Agent, robot: Robot, name: str, folder: Path) -> Record:
     """Evaluate the "explorer" or the "task" actor in full, and say how it did."""
     gif = folder / "videos" / f"{name}.gif" if args.capture_video else None
-    score = evaluate(agent, getattr(agent, name), robot, args.eval_episodes, gif)
-    tqdm.write(
+    score = evaluate(agent, agent.task if name == "task" else agent.explorer, robot, args.eval_episodes, gif)
+    print(
         f"{name}: return {score['return_mean']:.2f}, contact on {score['contact_rate']:.1%} of steps; in an episode, "
         f"objects move {score['positional_displacement']:.3f} m and turn {score['angular_displacement']:.2f} rad"
     )
     return score
 
 
-def score_pretraining(args: Args, agent: Agent, robot: Robot) -> dict[str, Any]:
-    scores = {name: score_policy(args, agent, robot, name, Path(args.run_dir)) for name in ("explorer", "task")}
+def score_both(args: Args, agent: Agent, robot: Robot, folder: Path) -> Record:
+    scores = {name: score_policy(args, agent, robot, name, folder) for name in ("explorer", "task")}
     return {"explorer": scores["explorer"], "eval": {args.env_id: scores["task"]}}
 
 
@@ -1011,7 +832,8 @@ def record(run: "Run", learner: Learner, robot: Robot, step: int, measures: dict
     args, agent = run.args, learner.agent
     points = hunter_env.Episodes.CURVE_POINTS
     bins = run.kept.setdefault("bins", torch.zeros(points, 1 + len(MEASURES), dtype=torch.float64))
-    bins[(step - 1) * points // run.total] += torch.tensor([1, *measures.values()])  # episodes, and summed measures
+    if measures:  # an episode that the end of a phase cut short has none
+        bins[(step - 1) * points // run.total] += torch.tensor([1, *measures.values()])  # episodes, and summed measures
 
     scalars = learner.mean_losses() | {f"charts/episodic_{name}": x for name, x in measures.items()}
     due = step == run.total or step // args.eval_every > run.step // args.eval_every
@@ -1022,14 +844,15 @@ def record(run: "Run", learner: Learner, robot: Robot, step: int, measures: dict
     run.advance(step, scalars)
 
 
-def write_findings(run: "Run", agent: Agent, robot: Robot) -> dict[str, Any]:
+def conclude(run: "Run", agent: Agent, robot: Robot) -> Record:
     args, bins = run.args, run.kept["bins"].tolist()
     curves: dict[str, list[list[float]]] = {name: [] for name in MEASURES}
     for index, (episodes, *sums) in enumerate(bins):
         for name, total in zip(MEASURES, sums, strict=True):
             if episodes:
                 curves[name].append([math.ceil((index + 1) * run.total / len(bins)), float(f"{total / episodes:.4g}")])
-    findings = {
+    findings = run.identity | {
+        "weights_id": weights_id(agent.state_dict()),
         "eval": {args.env_id: score_policy(args, agent, robot, "task", run.folder)},
         "curve": curves.pop("return"),
         "measure_curves": curves,
@@ -1040,275 +863,218 @@ def write_findings(run: "Run", agent: Agent, robot: Robot) -> dict[str, Any]:
     return write_result(run.folder, args, run.total, run.seconds, findings)
 
 
-def evaluate_checkpoint(args: Args, agent: Agent, robot: Robot) -> dict[str, Any]:
-    checkpoint = load(Path(args.run_dir, "checkpoint.pt"), "checkpoint")
-    agent.load_state_dict(checkpoint["agent"])
-    asked = asdict(replace(args, device="", run_dir="", capture_video=False))  # each question gets a folder of its own
-    folder = Path(args.run_dir, "eval", f"step-{checkpoint['step']}__{fingerprint(asked)}")
-    scores = {name: score_policy(args, agent, robot, name, folder) for name in ("explorer", "task")}
-    findings = {"explorer": scores["explorer"], "eval": {args.env_id: scores["task"]}}
-    return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], findings)
-
-
 # ---------------------------------------------------------------------------------------------------------------- Files
 
 
-class Run(contextlib.ExitStack):
-    """A run's folder while it trains: checkpoints of the `parts` and of `kept`, curves, progress and stop signals."""
+class Run:
+    """A run while it trains. Its checkpoints hold the `parts`, and whatever is put into `kept`."""
 
-    def __init__(self, args: Args, total: int, checkpoint: dict[str, Any] | None, **parts: Any) -> None:
-        super().__init__()
-        self.args, self.total, self.parts, self.folder = args, total, parts, Path(args.run_dir)
-        self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
-        self.kept: dict[str, Any] = {}
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise SystemExit(f"another process is training in {self.folder}") from None
-        except (NotImplementedError, OSError):
-            pass  # some cluster file systems have no locks
-        try:
-            if checkpoint:
-                self.restore(checkpoint)
-            self.tracker = self.start_tracking() if args.track else None
-            if not checkpoint:
-                self.save()
-            self.writer = self.enter_context(SummaryWriter(self.folder))
-            if not self.step:
-                lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
-                self.writer.add_text("hyperparameters", "\n".join(lines), 0)
-            self.hear_signals()
-            print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
-            self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
-        except BaseException:
-            self.close()  # let go of the lock and the signals
-            raise
-        self.began, self.printed = time.monotonic() - self.seconds, -math.inf
+    def __init__(self, args: Args, identity: Record, total: int, parts: Record) -> None:
+        self.args, self.identity, self.total, self.parts = args, identity, total, parts
+        self.folder, self.step, self.seconds, self.saved_at = Path(args.run_dir), 0, 0.0, -math.inf
+        self.kept: Record = {}
+        self.unlogged: list[tuple[str, float, int]] = []  # they wait for a checkpoint, so that no step shows twice
+        if checkpoint := last_checkpoint(args):
+            for name, part in parts.items():
+                part.load_state_dict(checkpoint[name])
+            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+            torch.set_rng_state(checkpoint["rng"])
+        if args.track:
+            self.kept["wandb_id"] = start_tracking(args, self.kept.get("wandb_id"))
+        self.writer = SummaryWriter(self.folder)
+        lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
+        self.writer.add_text("hyperparameters", "\n".join(lines), self.step)
+        self.began = time.monotonic() - self.seconds
+        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
 
     def advance(self, step: int, scalars: dict[str, float]) -> None:
         """Record that training has reached `step`."""
-        if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
-            raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
-        due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
+        if not all(map(math.isfinite, scalars.values())):
+            raise SystemExit("a loss is not finite: begin again with a lower --learning-rate and a new --run-dir")
+        is_due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
         self.step, self.seconds = step, time.monotonic() - self.began
-        scalars = scalars | {"charts/SPS": step / self.seconds}
-        for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.tracker:
-            self.tracker.log(scalars | {"global_step": step}, step=step)
-        try:
-            self.show_progress(scalars)
-        except OSError:  # nobody reads it any more, as after `| head`: stop as SIGPIPE would, but save
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            self.stop_signal = self.stop_signal or 13
-        stop = self.stop_signal
-        if due or stop:
-            self.writer.flush()
+        speed = step / self.seconds
+        self.unlogged += [(tag, value, step) for tag, value in (scalars | {"charts/SPS": speed}).items()]
+        if is_due or self.seconds > self.saved_at + SAVE_SECONDS:
             self.save()
-        if stop:
-            with contextlib.suppress(OSError):
-                tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
-            raise SystemExit(128 + stop)
-
-    def show_progress(self, scalars: dict[str, float]) -> None:
-        if (mean := scalars.get("charts/episodic_return")) is not None:
-            self.status = f"return {mean:{hunter_env.number_style([mean])}}, "
-        speed = self.step / self.seconds
-        left = tqdm.format_interval((self.total - self.step) / speed)
-        self.bar.desc = f"step {self.step:,} of {self.total:,}: {self.status}{speed:,.0f} steps/s, {left} left"
-        self.bar.update(self.step - self.bar.n)
-        if self.bar.disable and (self.step == self.total or self.seconds > self.printed + 15):  # not a terminal
-            print(self.bar.desc, flush=True)
-            self.printed = self.seconds
-
-    def hear_signals(self) -> None:
-        """A signal is only noted: `advance` acts on it, when the state is whole. A second Ctrl-C does not wait."""
-
-        def note(number: int, _frame: Any) -> None:
-            self.stop_signal = number
-            if number == signal.SIGINT:
-                signal.signal(number, signal.SIG_DFL)
-                with contextlib.suppress(OSError):
-                    os.write(2, b"\nSaving after this update. Ctrl-C again quits without that.\n")
-
-        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
-            for number in hunter_env.STOP_SIGNALS:
-                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-                if not under_nohup:
-                    self.callback(signal.signal, number, signal.signal(number, note))
-
-    def start_tracking(self) -> Any:
-        """A resumed run goes on in the same Weights & Biases run."""
-        import wandb
-
-        try:
-            tracker = wandb.init(
-                project=self.args.wandb_project_name,
-                entity=self.args.wandb_entity,
-                name=self.folder.name,
-                config=asdict(self.args),
-                dir=self.folder,
-                id=self.kept.get("wandb_id"),
-                resume="allow",
-            )
-        except wandb.Error as error:
-            raise SystemExit(f"--track: Weights & Biases did not start: {' '.join(str(error).split())}") from None
-        self.kept["wandb_id"] = tracker.id
-        return self.enter_context(tracker)
-
-    def logs(self) -> list[Path]:
-        return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
+            mean = scalars.get("charts/episodic_return")
+            status = "" if mean is None else f"return {mean:.3g}, "
+            left = timedelta(seconds=round((self.total - step) / speed))
+            print(f"step {step:,} of {self.total:,}: {status}{speed:,.0f} steps/s, {left} left", flush=True)
 
     def save(self) -> None:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
-        state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
-        store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        for name, part in self.parts.items():
-            part.load_state_dict(checkpoint[name])
-        self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
-        torch.set_rng_state(checkpoint["rng"])
-        for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
-            os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, self.identity | state)
+        for point in self.unlogged:
+            self.writer.add_scalar(*point)
+        self.writer.flush()
+        self.unlogged, self.saved_at = [], self.seconds
 
 
-def stored_args(contents: dict[str, Any]) -> Args:
-    """The settings in a file. A flag that is newer than the file takes its default."""
-    known = vars(Args())
-    if gone := [f"{flag(name)} {value}" for name, value in contents["args"].items() if name not in known]:
-        hunter_env.warn(f"The run was made with {', '.join(gone)}, which {SCRIPT}.py no longer has: it is ignored.")
-    return Args(**{name: value for name, value in contents["args"].items() if name in known})
+@contextlib.contextmanager
+def open_run(args: Args, identity: Record, total: int, parts: Record) -> Iterator[Run]:
+    """Lock the run's folder, and begin or resume."""
+    Path(args.run_dir).mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(Path(args.run_dir, ".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise SystemExit(f"another process is training in {args.run_dir}") from None
+    except (NotImplementedError, OSError):  # as on some clusters
+        hunter_env.warn(f"{args.run_dir} cannot be locked, so start no second run in it.")
+    try:
+        run = Run(args, admit(args, identity), total, parts)
+        with run.writer:
+            yield run
+    except OSError as error:
+        raise SystemExit(f"{args.run_dir} has stopped: {error}. The same command resumes it") from None
+    finally:
+        lock.release()
 
 
-def earlier_run(args: Args) -> dict[str, Any] | None:
-    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
-    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
-        if path.exists():
-            earlier = load(path, path.stem)
-            theirs = changes(stored_args(earlier), args)
-            if theirs := {name: old for name, old in theirs.items() if not has_moved(args, name, old)}:
-                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
-                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
-            if earlier.get("code", CODE) != CODE:
-                hunter_env.warn(
-                    f"{SCRIPT}.py has changed since it trained {args.run_dir}. "
-                    "To train the new code from the start, name a new run with --exp-name (or another --run-dir)."
-                )
-            return earlier
-    return None
+def start_tracking(args: Args, run_id: str | None) -> str:
+    """Send TensorBoard's curves to Weights & Biases too, under the same id when a run is resumed."""
+    try:
+        import wandb
+
+        options: Record = {"project": args.wandb_project_name, "entity": args.wandb_entity, "config": asdict(args)}
+        options |= {"name": Path(args.run_dir).name, "dir": args.run_dir, "id": run_id}
+        return wandb.init(resume="allow", sync_tensorboard=True, **options).id
+    except Exception as error:
+        raise SystemExit(f"--track needs `pip install wandb` and a login: {error}") from None
 
 
-def has_moved(args: Args, name: str, old: Any) -> bool:
-    """Whether a flag gives the new place of a file from which the run began."""
-    new = getattr(args, name)
-    if not (isinstance(old, str) and isinstance(new, str) and Path(new).exists()):
-        return False
-    if name in ("detector", "frames"):  # their contents are compared with the checkpoint's when they are read
-        return Path(args.run_dir, "checkpoint.pt").exists()
-    return name in ("pretrained", "init_from") and not Path(old).exists()
+def admit(args: Args, identity: Record) -> Record:
+    """Refuse a folder that holds another run. Returns the identity, with what the run has recorded before."""
+    earlier = earlier_run(args)
+    identity = {name: earlier.get(name) for name in ("source_id", "started_from")} | identity
+    if not earlier:
+        return identity
+    for name, old in changes(stored_args(earlier), args).items():
+        if not may_differ(args, name, old):
+            raise SystemExit(f"{args.run_dir} began with {flag(name)} {old}: keep that, or choose another --run-dir")
+    for name, now in identity.items():
+        if name.endswith("_id") and earlier.get(name) not in (None, now):
+            raise SystemExit(f"the {name[:-3]} has changed since {args.run_dir} began: choose another --run-dir")
+    for name, what in (("code", f"{SCRIPT}.py"), ("game_code", "the game")):
+        identity[name], has_changed = hunter_env.lineage(earlier.get(name), identity[name])
+        if has_changed and not args.trust_code:
+            advice = "begin a new run with --exp-name or --run-dir, or add --trust-code if that is harmless"
+            raise SystemExit(f"{what} has changed since it trained {args.run_dir}: {advice}")
+    return identity
 
 
-def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
-    device = pick_device(args.device)
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
+def earlier_run(args: Args) -> Record:
+    """The result in the run's folder, or else its checkpoint."""
+    result = Path(args.run_dir, "result.json")
+    return load(result, "result") if result.exists() and not args.eval_only else last_checkpoint(args)
+
+
+def last_checkpoint(args: Args) -> Record:
+    path = Path(args.run_dir, "checkpoint.pt")
+    checkpoint = load(path, "checkpoint") if path.exists() else {}
+    if args.eval_only and not checkpoint.get("step"):
+        raise SystemExit(f"there is no checkpoint of a trained agent at {path}")
+    return checkpoint if checkpoint.get("step") else {}
+
+
+def weights_id(weights: Record) -> str:
+    tensors = [x.cpu().numpy().tobytes() for x in weights.values() if isinstance(x, Tensor)]
+    return hashlib.sha256(b"".join(tensors)).hexdigest()[:8]
+
+
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: Record) -> Record:
+    device, cpu_info = pick_device(args.device), Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
+    hardware = {"cpu": cpu[1] if cpu else platform.machine(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    defaults = {name: x for name, x in asdict(Args()).items() if not name.startswith(Args.FREE)}  # for the report
-    store(folder / "result.json", "result", args, about | findings | {"defaults": defaults})
+    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    about = {"steps": steps, "steps_per_second": steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings | {"defaults": asdict(Settings())})
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
 
 
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.processor() or platform.machine()
-
-
-def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
+def store(path: Path, kind: str, args: Args, contents: Record) -> None:
     """Write a file whole or not at all."""
-    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "code": CODE, "args": asdict(args), **contents}
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
     buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
     if path.suffix == ".json":  # indented, but with each list on one line
         buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
     else:
-        torch.save(contents, buffer)
+        torch.save(tree_map_only(Tensor, Tensor.cpu, contents), buffer)
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("wb") as file:
-            file.write(buffer.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise SystemExit(f"cannot write {path}: {error.strerror}. Any earlier version is whole") from None
+    with draft.open("wb") as file:
+        file.write(buffer.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
-def load(path: Path, kind: str) -> dict[str, Any]:
+def load(path: Path, kind: str) -> Record:
     if not path.is_file():
         raise SystemExit(f"there is no {kind} file at {path}")
-    data = path.read_bytes()
+    data = io.BytesIO(path.read_bytes())
     try:
-        if path.suffix == ".json":
-            contents = json.loads(data)
-        elif zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+        if path.suffix != ".json" and zipfile.ZipFile(data).testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
-        else:
-            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        data.seek(0)
+        contents = json.load(data) if path.suffix == ".json" else torch.load(data, "cpu", weights_only=True)
         if contents.get("format") > FORMAT:
             raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
         found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
     except Exception:  # damage shows up as almost any error
         raise SystemExit(f"{path} is cut short, damaged or not a {kind} file of this project") from None
-    if found != kind:
-        raise SystemExit(f"{path} is a {found} file, not a {kind} file")
-    if kind != "detector" and script != SCRIPT:
-        raise SystemExit(f"{path} belongs to {script}.py: use that script, or choose another --run-dir")
-    return contents
+    if found != kind or (script != SCRIPT and kind != "detector"):
+        raise SystemExit(f"{path} is a {found} file of {script}.py, not a {kind} file for {SCRIPT}.py")
+    return contents.get("kept", {}) | contents  # older checkpoints have their identity in `kept`
 
 
 # ---------------------------------------------------------------------------------------------------------------- Flags
 
-FIRST_PRESETS: dict[str, dict[str, Any]] = {}  # every file of this script has its `preset_values`
-
 
 def pick_device(name: str) -> torch.device:
-    at_hand = []  # best first
-    if torch.cuda.is_available():
-        at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    elif torch.cuda.device_count() and name != "cpu":
-        hunter_env.warn("There is a GPU, but this torch cannot use it: is its driver too old?")
-    if torch.backends.mps.is_available():
-        at_hand.append("mps")
-    at_hand.append("cpu")
-    if name not in ("auto", *at_hand):
-        raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
-    return torch.device(at_hand[0] if name == "auto" else name)
-
-
-def whole_number(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
+    """A GPU is tried first, since torch may see one for which it has no kernels."""
+    wanted = name if name != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
+    try:
+        torch.ones(1, device=wanted).exp().item()
+    except Exception as error:  # each kind of device fails in its own way
+        problem = f"torch cannot use --device {wanted} ({str(error).splitlines()[0]}); pytorch.org lists its builds"
+        if name != "auto":
+            raise SystemExit(problem) from None
+        hunter_env.warn(f"{problem}. Install one for this GPU and driver. Until then, the CPU trains.")
+        return torch.device("cpu")
+    return torch.device(wanted)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+def changes(args: Args, base: Args) -> Record:
+    """The settings in which `args` differs from `base`."""
+    return {name: getattr(args, name) for name in asdict(Settings()) if getattr(args, name) != getattr(base, name)}
 
 
-def changes(args: Args, base: Args) -> dict[str, Any]:
-    """The training settings in which `args` differs from `base`."""
-    return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
+def stored_args(record: Record) -> Args:
+    """The flags in a file, but for those that hold for one command. A flag newer than the file has its default."""
+    names = asdict(Args()).keys() - {"device", "run_dir", "trust_code", "track", "capture_video"}
+    stored: Record = {
+        name: tuple(x) if isinstance(x, list) else x for name, x in record["args"].items() if name in names
+    }
+    return read_flags([], Args(**stored))
+
+
+def read_flags(words: list[str], defaults: Args) -> Args:
+    args = tyro.cli(Args, args=words, default=defaults) if words else replace(defaults)
+    return replace(args, env_id=args.env_id and hunter_env.canonical_id(args.env_id))
+
+
+def peek(words: list[str]) -> Args:
+    """The flags without --help, which waits until it can show the defaults that they choose."""
+    return read_flags([word for word in words if word not in ("-h", "--help")], Args())
 
 
 def default_folder(args: Args, base: Args, *words: Any) -> str:
@@ -1317,85 +1083,29 @@ def default_folder(args: Args, base: Args, *words: Any) -> str:
     if args.exp_name:
         parts.append(hunter_env.distinct_name(args.exp_name))
     if changed := changes(args, replace(base, env_id=args.env_id, seed=args.seed, exp_name=args.exp_name)):
-        parts.append(fingerprint(changed))
+        parts.append(hunter_env.fingerprint(changed))
     return "runs/" + "__".join(parts)
 
 
-def read_flags(argv: list[str] | None, defaults: Args) -> Args:
-    """tyro, and then a check of each number against the `Range` beside its flag."""
-    line = " ".join(sys.argv[1:] if argv is None else argv)
-    for name, value in re.findall(r"(?i)(?<!\S)--(?:no[-_])?([\w-]+)[ =](true|false|yes|no|on|off|0|1)(?!\S)", line):
-        if isinstance(getattr(defaults, name.replace("-", "_"), None), bool):
-            raise SystemExit(f"{flag(name)} takes no value such as {value}: write {flag(name)} or {flag('no_' + name)}")
-    args = tyro.cli(Args, args=argv, default=defaults)
-    if args.track and importlib.util.find_spec("wandb") is None:
-        raise SystemExit("--track needs Weights & Biases: pip install wandb")
-    for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name)
-        for allowed in getattr(annotation, "__metadata__", ()):
-            if isinstance(allowed, Range) and isinstance(value, int | float):
-                high_enough = value >= allowed.low if allowed.low_allowed else value > allowed.low
-                if not (high_enough and value <= allowed.high):
-                    bound = "at least" if allowed.low_allowed else "above"
-                    raise SystemExit(
-                        f"{flag(name)} {value} must be {bound} {allowed.low}; the limit is {allowed.high:,}"
-                    )
+def over_begun_run(words: list[str], today: Args) -> Args:
+    """Once a run has begun, its stored flags are the defaults."""
+    earlier = earlier_run(today)
+    if not earlier:
+        return today
+    args = read_flags(words, replace(stored_args(earlier), run_dir=today.run_dir))
+    if not args.eval_only and (kept := changes(args, today)):
+        hunter_env.warn(f"{args.run_dir} keeps its {', '.join(f'{flag(name)} {x}' for name, x in kept.items())}.")
     return args
-
-
-def apply_preset(argv: list[str] | None, preset: Any, values: dict[str, Any]) -> Args:
-    """The flags, over a preset with these values."""
-    base = Args(preset=preset, preset_values=values, **values)
-    args = read_flags(argv, base)
-    args.env_id = full_id(args.env_id)
-    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, preset, args.seed)
-    return args
-
-
-def full_id(env_id: str) -> str:
-    """Gymnasium knows the Fetch tasks only once their module is named."""
-    return f"gymnasium_robotics:{env_id}" if re.fullmatch(r"Fetch\w+-v\d+", env_id) else env_id
-
-
-def begun_with(folder: str) -> Args | None:
-    """The settings of the run in a folder, if it holds one."""
-    for path in (Path(folder, "result.json"), Path(folder, "checkpoint.pt")):
-        if path.exists():
-            return stored_args(load(path, path.stem))
-    return None
-
-
-def continues(args: Args) -> bool:
-    """Whether the run's folder holds a run with these settings."""
-    stored = begun_with(args.run_dir)
-    return stored is not None and all(has_moved(args, name, old) for name, old in changes(stored, args).items())
-
-
-def keep_begun_preset(argv: list[str] | None, today: Args) -> Args:
-    """`today`, unless the same command began a run when its preset had other values: then that run's settings."""
-    stored = begun_with(today.run_dir)
-    for values in (stored.preset_values if stored else None, FIRST_PRESETS.get(today.preset)):
-        if values is None or values == today.preset_values or not values.keys() <= vars(today).keys():
-            continue
-        args = apply_preset(argv, today.preset, values)
-        if changes(args, today) and continues(args) and not continues(today):
-            kept = ", ".join(f"{flag(name)} {old}" for name, old in changes(args, today).items())
-            hunter_env.warn(
-                f"--preset {args.preset} has changed since {args.run_dir} began, and that run keeps {kept}. "
-                "For today's values, name a new run with --exp-name (or another --run-dir)."
-            )
-            return args
-    return today
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Flags override the preset or, with --eval-only, the checkpoint's settings."""
-    preset = read_flags(argv, Args()).preset
-    args = keep_begun_preset(argv, apply_preset(argv, preset, PRESETS[preset]))
-    if args.eval_only:
-        saved = stored_args(load(Path(args.run_dir, "checkpoint.pt"), "checkpoint"))
-        args = read_flags(argv, replace(saved, run_dir=args.run_dir, device="auto", capture_video=False, track=False))
-        args.env_id = full_id(args.env_id)
+    """Flags override the preset."""
+    words = sys.argv[1:] if argv is None else argv
+    preset = peek(words).preset
+    base = Args(preset=preset, preset_values=PRESETS[preset], **PRESETS[preset])
+    args = read_flags(words, base)
+    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, preset, args.seed)
+    args = over_begun_run(words, args)
 
     if args.batch_length < 2 or args.batch_size * args.batch_length > 16_384:
         raise SystemExit("--batch-length must be 2 or more, and a batch at most 16,384 steps")
@@ -1421,15 +1131,10 @@ def main(argv: list[str] | None = None) -> None:
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:
-        if hasattr(error, "__notes__"):  # raised by the game's own code, whose author needs the traceback
-            raise
         raise SystemExit(str(error)) from None
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
-            raise
-        raise SystemExit("Out of memory: ask for smaller batches, or for fewer frames or envs.") from None
     except KeyboardInterrupt:
-        raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
+        print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
+        raise SystemExit(130) from None
 
 
 if __name__ == "__main__":

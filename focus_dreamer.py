@@ -16,7 +16,6 @@ import copy
 import ctypes
 import hashlib
 import importlib.metadata
-import importlib.util
 import io
 import itertools
 import json
@@ -25,18 +24,16 @@ import os
 import platform
 import re
 import shlex
-import signal
 import sys
-import threading
 import time
-import typing
 import zipfile
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import filelock
 import numpy as np
@@ -45,58 +42,56 @@ import torch.nn.functional as F
 import tyro
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
+from tyro.constructors import PrimitiveConstructorSpec
 
 import hunter_env
 
 # ------------------------------------------------------------------------------------------------------------- Settings
 
 
-class Range(NamedTuple):
-    """The values that a flag may take."""
-
-    low: float
-    high: float = 2**31 - 1
-    low_allowed: bool = True
+def read_by(read: Callable[[str], Any], metavar: str) -> Any:
+    return PrimitiveConstructorSpec(1, metavar, lambda words: read(words[0]), lambda _: True, lambda x: [str(x)])
 
 
-Int = Annotated[  # an int flag that also takes 1e6
-    int,
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="INT",
-        instance_from_str=lambda words: whole_number(words),
-        is_instance=lambda value: type(value) is int,
-        str_from_instance=lambda value: [str(value)],
-    ),
-]
-Count = Annotated[Int, Range(1)]
-Positive = Annotated[float, Range(0, low_allowed=False)]
-Weight = Annotated[float, Range(0)]
-Share = Annotated[float, Range(0, 1)]
+def within(kind: type, low: float, high: float = 2**31 - 1) -> Any:
+    """Lets a flag's type check its range. A whole number may be written 1e6."""
+
+    def read(word: str) -> Any:
+        if not low <= float(word) <= high or kind(float(word)) != float(word):
+            raise ValueError(f"{word} is no {kind.__name__} from {low} to {high:,}")
+        return kind(float(word))
+
+    return read_by(read, kind.__name__.upper())
+
+
+Count = Annotated[int, within(int, 1)]
+Positive = Annotated[float, within(float, 1e-30)]
+Weight = Annotated[float, within(float, 0)]
+Share = Annotated[float, within(float, 0, 1)]
+File = Annotated[str, read_by(os.path.expanduser, "PATH")]
+Record = dict[str, Any]  # the contents of a file, or a part of them
 
 
 @dataclass
-class Args:
-    """Train FOCUS. The defaults shown are the original's. The same command again resumes a stopped run."""
+class Settings:
+    """What shapes training. A run is named, stored and compared by these."""
 
     method: Literal["focus", "random", "dreamer"] = "focus"  # or: explore at random; or: no objects and no exploration
-    detector: str | None = None  # masks from this detector.pt, or the "shipped" one; by default, Hunter's true grid
-    trust_detector: bool = False  # use it although it was made for another game, such as one with the same sprites
-    pretrained: str | None = None  # only fine-tune, from a run's pretrained.pt and with that run's settings
+    detector: File | None = None  # masks from this detector.pt, or the "shipped" one; by default, Hunter's true grid
+    pretrained: File | None = None  # only fine-tune, from a run's pretrained.pt and with that run's settings
     explore: str = ""  # the slots in r_expl, such as cow or 1,3; by default zombie and cow, or all that are detected
     model: Literal["paper", "flat", "grid"] = "paper"  # the original's sizes; a small one; a small one for each cell
-    reward_bins: Annotated[Int, Range(0, 1024)] = (
-        0  # learn rewards as this many classes, an odd number; 0: squared error
-    )
+    reward_bins: Annotated[int, within(int, 0, 1024)] = 0  # an odd number of classes for rewards; 0: squared error
     masked_latents: bool = False  # r_expl weighs each cell's part of a latent by its mask (not in --model paper)
     keep_replay: bool = False  # fine-tune on pre-training's steps too, where the original empties the replay
     rehearsal: Share = 0.0  # or: set those steps aside, and draw just this share of each batch from them
 
     env_id: str = "Hunter-Z4C4-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
-    seed: Annotated[Int, Range(0)] = 1  # seeds the weights, the games and the actions
+    seed: Annotated[int, within(int, 0)] = 1  # seeds the weights, the games and the actions
+    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
     total_timesteps: Count = 1_050_000  # steps of all phases together, rounded down to a multiple of --num-envs
     pretrain_share: Share = 1 / 1.05  # the share of those steps that is pre-training; the rest is fine-tuning
     warmup_share: Share = 0.0  # the share, within pre-training, with random actions and only the model learning
@@ -119,36 +114,29 @@ class Args:
     head_coef: Weight = 1.0  # weight of the reward and continuation losses
     max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
 
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
-    run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
-    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+
+@dataclass
+class Args(Settings):
+    """Train FOCUS. Without --preset, the settings are the original's. The same command again resumes a run."""
+
+    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes a GPU with CUDA that works, or else the CPU
+    run_dir: File = ""  # the run's folder; by default under runs/, named after the settings
+    trust_code: bool = False  # go on with a run although this script or its game has changed since it began
     track: bool = False  # log to Weights & Biases too (pip install wandb)
     wandb_project_name: str = "ocarl"  # its project there
     wandb_entity: str | None = None  # and its team
-    save_every: Count = 10_000  # steps between checkpoints
+    trust_detector: bool = False  # use it although it was made for another game, such as one with the same sprites
+    save_every: Count = 10_000  # steps between checkpoints, beside the one every 20 seconds
     eval_every: Count = 50_000  # steps between evaluations during training, which play a fifth of --eval-episodes
     eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
-    eval_episodes: Annotated[Int | None, Range(1, 100_000)] = None  # a task, at the end; 500 for Hunter, else 50
+    eval_episodes: Annotated[int | None, within(int, 1, 100_000)] = None  # a task, at the end; 500 for Hunter, else 50
+    eval_max_steps: Count = hunter_env.MAX_EVAL_STEPS  # a longer episode in evaluation stops the run
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
     capture_video: bool = False  # save GIFs of the explorer and of the final evaluation under videos/
-
-    preset_values: tyro.conf.Suppress[dict[str, Any] | None] = None  # not a flag: a run keeps the preset it began with
-
-    # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
-    FREE: ClassVar[tuple[str, ...]] = (
-        "device",
-        "run_dir",
-        "preset_",
-        "track",
-        "wandb_",
-        "save_every",
-        "eval_",
-        "capture_video",
-        "trust_detector",
-    )
+    preset_values: tyro.conf.Suppress[Record | None] = None  # not a flag: the preset as it was when the run began
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Record] = {
     "paper": {},
     "quick": {
         "model": "grid",
@@ -260,9 +248,7 @@ class Detector(nn.Module):
 
     def propose(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each cell: z_pres's logit, then the means and the raw spreads of scale (2), shift (2) and depth."""
-        frozen_on_cpu = takes_shortcuts(images) and not torch.is_grad_enabled()
-        grid = cpu_convolutions(self.grid, images) if frozen_on_cpu else self.grid(images)
-        pres_logit, mean, raw_std = grid.flatten(2).mT.split([1, 5, 5], 2)
+        pres_logit, mean, raw_std = self.grid(images).flatten(2).mT.split([1, 5, 5], 2)
         return 8.8 * pres_logit[..., 0].tanh(), mean, raw_std  # SPACE's bound keeps the probability off 0 and 1
 
     def boxes(self, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -703,10 +689,10 @@ def sample_actions(logits: Tensor) -> Tensor:
 class Agent(nn.Module):
     """The world model, the task actor-critic and, for FOCUS itself, the exploration actor-critic."""
 
-    def __init__(self, args: Args, num_actions: int, detector_file: dict[str, Any] | None = None) -> None:
+    def __init__(self, args: Args, num_actions: int, detector_file: Record | None = None) -> None:
         super().__init__()
         self.args, self.detector_file = args, detector_file
-        self.detector = None
+        self.detector, self.detector_id = None, detector_file and detector_file["id"]
         if detector_file:
             self.names = ["background", *detector_file["names"]]
             self.explored = explored_slots(args, self.names, default=detector_file["names"])
@@ -775,10 +761,10 @@ class Agent(nn.Module):
                 goes_on = goes_on.sigmoid()
         return pair.loss(states, actions, logits, rewards, goes_on)
 
-    def get_extra_state(self) -> dict[str, Any] | None:  # so that a checkpoint carries its detector
+    def get_extra_state(self) -> Record | None:  # so that a checkpoint carries its detector
         return self.detector_file
 
-    def set_extra_state(self, state: dict[str, Any] | None) -> None:
+    def set_extra_state(self, state: Record | None) -> None:
         self.detector_file = state
 
 
@@ -856,12 +842,12 @@ class Replay:
         for stream in self.streams:
             stream.clear()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Record:
         streams = self.streams + self.earlier
         data = np.frombuffer(bytearray().join(itertools.chain(*streams)), np.uint8)
         return {"data": torch.from_numpy(data), "sizes": [list(map(len, stream)) for stream in streams]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Record) -> None:
         data = io.BytesIO(state["data"].numpy())
         self.earlier = [deque() for _ in state["sizes"][len(self.streams) :]]
         for stream, sizes in zip(self.streams + self.earlier, state["sizes"], strict=True):
@@ -876,7 +862,7 @@ class Learner:
         self.pairs = {"task": agent.task}
         if agent.explorer:
             self.pairs["explorer"] = agent.explorer
-        groups: list[dict[str, Any]] = [{"params": agent.model.parameters(), "weight_decay": 1e-6 / args.learning_rate}]
+        groups: list[Record] = [{"params": agent.model.parameters(), "weight_decay": 1e-6 / args.learning_rate}]
         groups += [{"params": x.parameters(), "lr": args.policy_lr, "weight_decay": 0} for x in self.pairs.values()]
         self.optimizer = torch.optim.AdamW(groups, args.learning_rate, eps=1e-5, fused=True)
         self.history: dict[str, list[Tensor]] = {}
@@ -958,29 +944,18 @@ def play_step(player: Player, games: hunter_env.Episodes, replay: Replay, frames
     return frames
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args) -> Record:
     """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
-    if not args.eval_env_ids:
-        raise ValueError("make the Args with parse_args, which applies the preset and checks them")
-    device, earlier = pick_device(args.device), earlier_run(args)
-    if earlier and earlier["kind"] == "result" and not args.eval_only:
-        if earlier["args"]["detector"] != args.detector:
-            find_detector(args)  # it must be the same one, in a new place
-        print(f"{args.run_dir} is finished. To evaluate it again, add --eval-only.")
-        return earlier
-    torch.manual_seed(args.seed)
-    agent = make_agent(args).to(device)
-    if args.eval_only:
-        return evaluate_checkpoint(args, agent)
-    if args.preset == "paper" and device.type == "cpu":
-        print("The paper preset needs a GPU. On a CPU, use --preset quick.", flush=True)
+    agent, identity = prepare(args)
+    if result := result_without_training(args, agent, identity):
+        return result
 
     _, pretrain_end, total = phase_ends(args)
-    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, Path(args.run_dir, "stats.jsonl"))
+    games = hunter_env.make_episodes(args.env_id, args.num_envs, total, args.seed, args.run_dir)
     learner, player = Learner(args, agent), Player(agent, None)
     replay, emptied_at = Replay(args.num_envs, args.buffer_size, args.rehearsal), replay_emptied_at(args)
     parts = {"agent": agent, "optimizer": learner.optimizer, "games": games, "replay": replay}
-    with contextlib.closing(games), Run(args, total, earlier, **parts) as run:
+    with contextlib.closing(games), open_run(args, identity, total, parts) as run:
         player.memory = run.kept.get("memory", [])
         frames = run.kept["frames"].numpy() if games.under_way else begin_episodes(player, games, replay)
         while games.steps < total:
@@ -997,21 +972,22 @@ def train(args: Args) -> dict[str, Any]:
             collected = games.steps - emptied_at if before >= emptied_at else games.steps
             if collected >= args.learning_starts:
                 for _ in range(games.steps // args.train_frequency - before // args.train_frequency):
-                    learner.update(replay.sample(args.batch_size, args.batch_length, device), phase)
+                    learner.update(replay.sample(args.batch_size, args.batch_length, agent.device), phase)
 
             # Hand over from pre-training to fine-tuning (lines 15-20).
             if games.steps == emptied_at:
                 replay.clear(set_aside=args.rehearsal > 0)
             if games.steps == pretrain_end:
-                store(run.folder / "pretrained.pt", "pretrained", args, {"agent": agent.state_dict()})
-                run.kept["pretraining"] = {"steps": pretrain_end, **score_pretraining(args, agent)}
+                store(run.folder / "pretrained.pt", "pretrained", args, run.identity | {"agent": agent.state_dict()})
+                with aside(args.seed):
+                    run.kept["pretraining"] = {"steps": pretrain_end, **score_pretraining(args, agent)}
                 frames = begin_episodes(player, games, replay)
 
             if games.steps == total:
                 replay.clear()  # the last checkpoint can do without it
             run.kept |= {"frames": torch.from_numpy(frames), "memory": player.memory}
             record_if_due(run, learner, games)
-    return write_findings(run, agent, games)
+        return conclude(run, agent, games)
 
 
 # ======================================================================================================================
@@ -1020,51 +996,107 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
-CODE = hashlib.sha256(Path(__file__).read_text(encoding="utf-8").encode()).hexdigest()[:8]  # tells edits apart
-WEIGHTS = Path(hunter_env.__file__).resolve().with_name("ocarl_weights")
-
-
-# --------------------------------------------------------------------------------------------------- Shortcuts on a CPU
-
-
-def cpu_convolutions(layers: nn.Sequential, x: Tensor) -> Tensor:
-    """`layers(x)` with channels first in memory, where GroupNorm is fastest, and 1x1 convolutions as products."""
-    for layer in layers:
-        if not isinstance(layer, nn.Conv2d):
-            x = layer(x)
-        elif layer.kernel_size == (1, 1) and layer.bias is not None:
-            weight = layer.weight.flatten(1).expand(len(x), -1, -1)
-            x = torch.baddbmm(layer.bias[:, None], weight, x.flatten(2)).unflatten(2, x.shape[2:])
-        else:
-            x = F.conv2d(x, layer.weight.contiguous(), layer.bias, layer.stride, layer.padding).contiguous()
-    return x
-
+CODE = hunter_env.code_id(__file__)
+SAVE_SECONDS = 20  # stopping is killing, so checkpoints are frequent
+WEIGHTS = hunter_env.WEIGHTS
 
 # -------------------------------------------------------------------------------------------------- Around the training
 
 
-def make_agent(args: Args) -> Agent:
-    """A new agent, or the one from --pretrained (line 19). A run that has begun keeps its checkpoint's detector."""
+def prepare(args: Args) -> tuple[Agent, Record]:
+    """A new agent or the one from --pretrained (line 19), and the run's identity."""
+    if not args.eval_env_ids:
+        raise ValueError("make the Args with parse_args, which applies the preset and checks them")
     num_actions = hunter_env.count_actions(args.env_id, *args.eval_env_ids)
-    checkpoint = Path(args.run_dir, "checkpoint.pt")
     for env_id in args.eval_env_ids:
         if hunter_env.is_hunter(env_id) != hunter_env.is_hunter(args.env_id):
             raise SystemExit(f"a world model of {args.env_id} cannot play {env_id}")
-    if args.pretrained and checkpoint.exists():
-        return Agent(args, num_actions, load(checkpoint, "checkpoint")["agent"]["_extra_state"])
-    if not args.pretrained:
-        needed = args.detector or not (hunter_env.is_hunter(args.env_id) or args.method == "dreamer")
-        path = None if args.detector == "shipped" else args.detector
-        return Agent(args, num_actions, find_detector(replace(args, detector=path)) if needed else None)
-    saved = load(Path(args.pretrained), "pretrained")
-    hunter_env.count_actions(saved["args"]["env_id"], args.env_id)
-    for name in ("method", "model", "reward_bins", "detector", "env_id"):
-        was, now = getattr(stored_args(saved), name), getattr(args, name)
-        if hunter_env.game_of(was) != hunter_env.game_of(now) if name == "env_id" else was != now:
-            raise SystemExit(f"{args.pretrained} was trained with {flag(name)} {was}, and cannot serve for {now}")
-    agent = Agent(args, num_actions, saved["agent"]["_extra_state"])
-    agent.load_state_dict(saved["agent"])
-    return agent
+    source = load_pretrained(args) if is_to_be_read(args, "pretrained", args.pretrained) else {}
+    trained = last_checkpoint(args) or source
+    detector = trained.get("agent", {}).get("_extra_state")
+    if args.detector or not (hunter_env.is_hunter(args.env_id) or args.method == "dreamer"):
+        path = shipped_detector(args) if args.detector in (None, "shipped") else args.detector
+        detector = find_detector(args, None if args.pretrained else path, detector)
+    torch.manual_seed(args.seed)
+    agent = Agent(args, num_actions, detector)
+    identity = {"code": CODE, "game_code": hunter_env.game_code(args.env_id), "detector_id": agent.detector_id}
+    identity = admit(args, identity | (ancestry(source) if source else {}))
+    if source:
+        agent.load_state_dict(source["agent"])
+    return agent.to(pick_device(args.device)), identity
+
+
+def load_pretrained(args: Args) -> Record:
+    source = load(Path(args.pretrained or ""), "pretrained")
+    then = stored_args(source)
+    hunter_env.count_actions(then.env_id, args.env_id)
+    for name, old in changes(then, args).items():
+        is_another_game = name == "env_id" and hunter_env.game_of(old) != hunter_env.game_of(args.env_id)
+        if is_another_game or name in ("method", "model", "reward_bins", "detector"):
+            raise SystemExit(f"{args.pretrained} was trained with {flag(name)} {old}: keep that")
+    return source | {"step": phase_ends(then)[1]}
+
+
+def may_differ(args: Args, name: str, old: Any) -> bool:
+    """Whether a setting may differ from a begun run's. A file may move, since it is known by its contents."""
+    return name in ("detector", "pretrained") and bool(old and getattr(args, name))
+
+
+def find_detector(args: Args, path: str | Path | None, carried: Record | None) -> Record:
+    """The contents of a detector's file. Trained weights carry theirs, and the file must then be the same."""
+    game = hunter_env.game_of(args.env_id)
+    if path == shipped_detector(args) and not Path(path).exists() and not carried:
+        folder = f"runs/detector-{hunter_env.file_name(game)}"
+        command = shlex.join(["python", "space_pretrain.py", "--env-id", args.env_id, "--run-dir", folder])
+        raise SystemExit(f"no detector ships for {game}: run `{command}`, then add `--detector {folder}/detector.pt`")
+    detector = carried if carried and not is_to_be_read(args, "detector", path) else load(Path(path or ""), "detector")
+    if carried and carried["id"] != detector["id"]:
+        raise SystemExit(f"{path} is not the detector with which these weights were trained: name that one")
+    for env_id in (args.env_id, *args.eval_env_ids):
+        if detector["game"] not in (None, hunter_env.game_of(env_id)) and not args.trust_detector:
+            advice = "train another with space_pretrain.py or, if the sprites are the same, add --trust-detector"
+            raise SystemExit(f"the detector was made for {detector['game']}, not {env_id}: {advice}")
+    return detector
+
+
+def shipped_detector(args: Args) -> Path:
+    return WEIGHTS / f"{hunter_env.game_of(args.env_id).lower()}.pt"
+
+
+def ancestry(source: Record) -> Record:
+    """What a run records of the weights that it starts from. Sources that differ in the seed alone share `settings`."""
+    args, earlier = stored_args(source), source.get("started_from") or {"tasks": []}
+    settings = {name: x for name, x in changes(args, Args()).items() if name not in ("seed", "init_from", "pretrained")}
+    codes = [hunter_env.version(source.get(name)) for name in ("code", "game_code")]
+    origin = {"env_id": args.env_id, "steps": source["step"], "tasks": [*earlier.get("tasks", [None]), args.env_id]}
+    origin["settings"] = hunter_env.fingerprint([settings, codes, earlier.get("settings")])
+    return {"source_id": weights_id(source["agent"]), "started_from": origin}
+
+
+def is_to_be_read(args: Args, name: str, path: str | Path | None) -> bool:
+    """Whether a flag's file must be read. A run does without the one that it began with, in evaluation or if gone."""
+    earlier = earlier_run(args)
+    is_as_before = bool(earlier) and earlier["args"].get(name) == getattr(args, name)
+    return path is not None and not (is_as_before and (args.eval_only or not Path(path).exists()))
+
+
+def result_without_training(args: Args, agent: Agent, identity: Record) -> Record:
+    """The result of --eval-only or of a finished run. Nothing if there is training to do."""
+    earlier = earlier_run(args)
+    if args.eval_only:
+        agent.load_state_dict(earlier["agent"])
+        findings = identity | {"weights_id": weights_id(earlier["agent"])}
+        findings["trained_with"] = changes(stored_args(earlier), args)
+        asked = asdict(replace(args, device="", run_dir="", capture_video=False))
+        question = hunter_env.fingerprint([asked, findings, *map(hunter_env.game_code, args.eval_env_ids)])
+        folder = Path(args.run_dir, "eval", f"step-{earlier['step']}__{question}")
+        return write_result(folder, args, earlier["step"], earlier["seconds"], findings | evaluate(args, agent, folder))
+    if earlier.get("kind") == "result":
+        print(f"{args.run_dir} is finished. To evaluate it again, add --eval-only.")
+        return earlier
+    if args.preset == "paper" and pick_device(args.device).type == "cpu":
+        print("The paper preset takes hours or days on a CPU. For minutes, use --preset quick.", flush=True)
+    return {}
 
 
 def explored_slots(args: Args, names: list[str], default: list[str]) -> list[int]:
@@ -1077,40 +1109,31 @@ def explored_slots(args: Args, names: list[str], default: list[str]) -> list[int
     return [k for k, name in objects if {name, str(k)} & asked]
 
 
-def detector_id(agent: Agent) -> str | None:
-    return (getattr(agent, "detector_file", None) or {}).get("id")
-
-
 def record_if_due(run: "Run", learner: Learner, games: hunter_env.Episodes) -> None:
     """Log and save every few hundred steps, and evaluate when it is time to."""
     args, curves = run.args, run.kept.setdefault("eval_curves", {})
     before = games.steps - args.num_envs
     evaluating = games.steps == run.total or games.steps // args.eval_every > before // args.eval_every
-    if not (evaluating or run.stop_signal or games.steps - run.step >= min(256, args.save_every)):
+    is_overdue = time.monotonic() - run.began > run.seconds + SAVE_SECONDS
+    if not (evaluating or is_overdue or games.steps - run.step >= min(256, args.save_every)):
         return
     scalars = learner.mean_losses()
     if evaluating and all(map(math.isfinite, scalars.values())):
-        for env_id, score in evaluate(args, learner.agent, final=False).items():
+        for env_id, score in evaluate(args, learner.agent)["eval"].items():
             scalars[f"eval/{env_id}"] = score["return_mean"]
             curves.setdefault(env_id, []).append([games.steps, score["return_mean"]])
-        if hunter_env.is_hunter(args.env_id):
-            episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(args.env_id)) / 5)
-            predicted = score_rewards(learner.agent, args.env_id, episodes)
-            scalars |= {f"predicted_reward/{event}": x["predicted"] for event, x in predicted.items()}
-        run.writer.add_image("model", draw_model(learner.agent, args.env_id), games.steps, dataformats="HWC")
+        with aside(args.seed):
+            run.writer.add_image("model", draw_model(learner.agent, args.env_id), games.steps, dataformats="HWC")
+            if hunter_env.is_hunter(args.env_id):
+                predicted = score_rewards(learner.agent, args.env_id, math.ceil(count_episodes(args, args.env_id) / 5))
+                scalars |= {f"predicted_reward/{event}": x["predicted"] for event, x in predicted.items()}
     run.advance(games.steps, scalars | games.scalars())
 
 
-def write_findings(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict[str, Any]:
-    masks = "detector" if agent.detector else "true grid"
-    findings = {
-        "masks": "none" if run.args.method == "dreamer" else masks,
-        "eval": evaluate(run.args, agent, videos=run.folder / "videos"),
-        "eval_curves": run.kept["eval_curves"],
-        "pretraining": run.kept.get("pretraining"),
-        "detector_id": detector_id(agent),
-    }
-    return write_result(run.folder, run.args, run.total, run.seconds, findings | games.summary())
+def conclude(run: "Run", agent: Agent, games: hunter_env.Episodes) -> Record:
+    findings = run.identity | {"weights_id": weights_id(agent.state_dict()), "eval_curves": run.kept["eval_curves"]}
+    findings |= evaluate(run.args, agent, run.folder) | games.summary() | {"pretraining": run.kept.get("pretraining")}
+    return write_result(run.folder, run.args, run.total, run.seconds, findings)
 
 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
@@ -1121,33 +1144,100 @@ FILMED_STEPS = 40  # of each episode in the explorer's
 
 
 @contextlib.contextmanager
-def aside() -> Iterator[None]:
+def aside(seed: int) -> Iterator[None]:
     """Repeatable, and leaves the training's random numbers untouched. FOCUS draws them all on the CPU."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         yield
 
 
-@aside()
-def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None = None) -> dict[str, Any]:
-    """Play the evaluation tasks with the task actor. At the end, also draw the model and score its masks."""
-    scores = {}
-    for env_id in args.eval_env_ids:
-        episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(env_id)) / (1 if final else 5))
-        gif = videos / gif_name(args, env_id) if videos and args.capture_video else None
-        with aside():
-            player = Player(agent, agent.task)
-            scores[env_id] = hunter_env.evaluate(player, env_id, episodes, gif=gif, watch=player.drop)
-        if videos and hunter_env.is_hunter(env_id) and args.method != "dreamer":
-            scores[env_id]["iou"] = score_masks(agent, env_id, episodes)
-        if videos and hunter_env.is_hunter(env_id):
-            scores[env_id]["rewards"] = score_rewards(agent, env_id, episodes)
-            scores[env_id]["pixel_error"] = score_pixels(agent, env_id, episodes)
-    if videos:
-        videos.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(draw_model(agent, args.eval_env_ids[0])).save(videos.parent / "model.png")
-        print(hunter_env.beside_references(scores))
+def count_episodes(args: Args, env_id: str) -> int:
+    return args.eval_episodes or hunter_env.game_for(env_id).episodes
+
+
+def play(agent: Agent, **task: Any) -> Record:
+    """Score the task's actor. `task` holds the arguments of `hunter_env.evaluate`."""
+    player = Player(agent, agent.task)
+    with aside(agent.args.seed):
+        return hunter_env.evaluate(player, watch=player.drop, **task)
+
+
+def evaluate(args: Args, agent: Agent, folder: Path | None = None) -> Record:
+    """Play the evaluation tasks. With a folder: in full, and also draw the model and score it by Hunter's grid."""
+    findings = hunter_env.evaluate_run(lambda **task: play(agent, **task), args, folder)
+    if folder is None:
+        return findings
+    folder.mkdir(parents=True, exist_ok=True)
+    with aside(args.seed):
+        Image.fromarray(draw_model(agent, args.eval_env_ids[0])).save(folder / "model.png")
+        for env_id in filter(hunter_env.is_hunter, args.eval_env_ids):
+            score = findings["eval"][env_id]
+            if args.method != "dreamer":
+                score["iou"] = score_masks(agent, env_id, score["episodes"])
+            score["rewards"] = score_rewards(agent, env_id, score["episodes"])
+            score["pixel_error"] = score_pixels(agent, env_id, score["episodes"])
+    masks = "detector" if agent.detector else "true grid"
+    return findings | {"masks": "none" if args.method == "dreamer" else masks}
+
+
+def record_random_play(env_id: str, episodes: int, steps: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first `steps` frames of unseen episodes, the action before each, and whether the episode still runs.
+
+    All three are indexed [step, episode]. Nothing comes before the first frame, so its action is 0.
+    """
+    frames = np.zeros((steps, episodes, *hunter_env.FRAME_SHAPE), np.uint8)
+    actions, running = np.zeros((steps, episodes), np.int64), np.ones((steps, episodes), bool)
+    policy, start = hunter_env.random_policy(hunter_env.count_actions(env_id), seed), hunter_env.evaluation_seed(seed)
+    with contextlib.closing(hunter_env.game_for(env_id).make_evaluation_envs(env_id, episodes, start)) as envs:
+        frames[0] = envs.reset(seed=start)[0]
+        for t in range(1, steps):
+            actions[t] = policy(frames[t - 1])
+            frames[t], _, terminated, truncated, _ = envs.step(actions[t])
+            running[t] = running[t - 1] & ~terminated & ~truncated
+    return frames, actions, running
+
+
+def overlap(guess: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> Record:
+    """Kind -> the intersection over union of Hunter grids (T, N, 8, 8), pooled, with its standard error over the N."""
+    scores: Record = {}
+    for kind, name in enumerate(hunter_env.HUNTER_KINDS[1:], 1):
+        a, b = ((grids == kind) & counts[..., None, None] for grids in (guess, truth))
+        both, either = (a & b).sum((0, 2, 3)), (a | b).sum((0, 2, 3))
+        if either.any():
+            iou = both.sum() / either.sum()
+            scores[name] = {"mean": float(iou), "se": float(np.linalg.norm(both - iou * either) / either.sum())}
     return scores
+
+
+def action_events(frames: np.ndarray) -> dict[str, np.ndarray]:
+    """Hunter frames -> for `cow`, `zombie` and `hit`, the actions (N, 9) that would eat, walk into or shoot one."""
+    cells = hunter_env.read_grids(frames).reshape(-1, CELLS)
+    here, zombies = (cells == hunter_env.HUNTER).argmax(1), cells == hunter_env.ZOMBIE
+    ahead = np.take_along_axis(cells, hunter_env.NEIGHBOUR[here], 1)  # (N, direction)
+    events = {name: np.zeros((len(cells), hunter_env.NUM_ACTIONS), bool) for name in ("cow", "zombie", "hit")}
+    events["cow"][:, hunter_env.MOVE : hunter_env.SHOOT] = ahead == hunter_env.COW
+    events["zombie"][:, hunter_env.MOVE : hunter_env.SHOOT] = ahead == hunter_env.ZOMBIE
+    events["hit"][:, hunter_env.SHOOT :] = (hunter_env.RAYS[here] & zombies[:, None]).any(2)
+    return events
+
+
+def count_interactions(policy: hunter_env.Policy, env_id: str, episodes: int, seed: int, watch: Any) -> Record:
+    """What a policy does to Hunter's objects in unseen episodes: means per episode."""
+    totals = dict.fromkeys(("steps", "cows_eaten", "zombies_shot", "cells_visited"), 0)
+    visited = np.zeros((0, GRID, GRID), bool)
+
+    def count(before: np.ndarray, after: np.ndarray, done: np.ndarray) -> None:
+        nonlocal visited
+        was, now = hunter_env.read_grids(before), hunter_env.read_grids(after)
+        visited = (visited if len(visited) else was == hunter_env.HUNTER) | (now == hunter_env.HUNTER)
+        gone = [(was == kind).sum() - (now == kind).sum() for kind in (hunter_env.COW, hunter_env.ZOMBIE)]
+        for name, more in zip(totals, [len(done), *gone, visited[done].sum()], strict=True):
+            totals[name] += int(more)
+        visited = visited[~done]
+        watch(before, after, done)
+
+    hunter_env.evaluate(policy, env_id, episodes, seed, watch=count)
+    return {name: total / episodes for name, total in totals.items()}
 
 
 def watch_and_predict(agent: Agent, frames: np.ndarray, actions: np.ndarray, seen: int) -> Tensor:
@@ -1159,10 +1249,9 @@ def watch_and_predict(agent: Agent, frames: np.ndarray, actions: np.ndarray, see
     return torch.stack(states)
 
 
-@aside()
-def score_masks(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
+def score_masks(agent: Agent, env_id: str, episodes: int) -> Record:
     """IoU with the true grid in random play: with the frame in view, and 1 and 5 steps on from five frames seen."""
-    frames, actions, running = hunter_env.record_random_play(env_id, episodes, hunter_env.MAX_STEPS)
+    frames, actions, running = record_random_play(env_id, episodes, hunter_env.MAX_STEPS, agent.args.seed)
     kinds, truth = hunter_env.HUNTER_KINDS, hunter_env.read_grids(frames)
     kind_of_slot = np.array([kinds.index(name) if name in kinds else 0 for name in agent.names])
 
@@ -1176,16 +1265,15 @@ def score_masks(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
 
     shuffled = np.concatenate([actions[:5], np.roll(actions[5:10], 1, axis=1)])  # another episode's actions
     ahead = {"open_loop": guess(actions[:10], 5), "shuffled": guess(shuffled, 5), "repeated": truth[[4] * 10]}
-    scores = {"posterior": hunter_env.overlap(guess(actions, len(actions)), truth, running)}
+    scores = {"posterior": overlap(guess(actions, len(actions)), truth, running)}
     for (name, grids), t in itertools.product(ahead.items(), (5, 9)):
-        scores[f"{name}_{t - 4}"] = hunter_env.overlap(grids[[t]], truth[[t]], running[[t]])
+        scores[f"{name}_{t - 4}"] = overlap(grids[[t]], truth[[t]], running[[t]])
     return scores
 
 
-@aside()
-def score_pixels(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
+def score_pixels(agent: Agent, env_id: str, episodes: int) -> Record:
     """Each kind's root mean squared error, of 255, in the fifth frame, which the model sees, and the next, imagined."""
-    frames, actions, running = hunter_env.record_random_play(env_id, episodes, 6)
+    frames, actions, running = record_random_play(env_id, episodes, 6, agent.args.seed)
     errors = np.zeros((2, episodes, GRID, GRID))
     for some in np.array_split(np.arange(episodes), math.ceil(episodes / 50)):
         for t, states in enumerate(watch_and_predict(agent, frames[:, some], actions[:, some], 5)[4:]):
@@ -1202,15 +1290,14 @@ def score_pixels(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
     return scores
 
 
-@aside()
-def score_rewards(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
+def score_rewards(agent: Agent, env_id: str, episodes: int) -> Record:
     """What the reward head expects of the actions that eat a cow, walk into a zombie or shoot one, in random play."""
-    played = hunter_env.record_random_play(env_id, episodes, REWARD_STEPS)
+    played = record_random_play(env_id, episodes, REWARD_STEPS, agent.args.seed)
     predictions: dict[str, list[Tensor]] = {}
     for some in np.array_split(np.arange(episodes), math.ceil(episodes / 50)):
         pixels, actions, alive = (x[:, some] for x in played)
         states = watch_and_predict(agent, pixels, actions, REWARD_STEPS)[alive]
-        for event, happens in hunter_env.action_events(pixels[alive]).items():
+        for event, happens in action_events(pixels[alive]).items():
             state, action = (torch.from_numpy(x).to(agent.device) for x in happens.nonzero())
             if len(state):
                 predictions.setdefault(event, []).append(agent.model.outcome(states[state], action)[0])
@@ -1218,18 +1305,18 @@ def score_rewards(agent: Agent, env_id: str, episodes: int) -> dict[str, Any]:
     return {event: {"predicted": x.mean().item(), "count": len(x)} for event, x in found.items()}
 
 
-@aside()
-def score_pretraining(args: Args, agent: Agent) -> dict[str, Any]:
+def score_pretraining(args: Args, agent: Agent) -> Record:
     """The task actor's return before fine-tuning, and how the explorer compares with uniform actions."""
-    episodes, task = args.eval_episodes or hunter_env.default_episodes(args.env_id), Player(agent, agent.task)
-    scores = {"eval": {args.env_id: hunter_env.evaluate(task, args.env_id, episodes, watch=task.drop)}}
+    episodes = count_episodes(args, args.env_id)
+    score = play(agent, env_id=args.env_id, episodes=episodes, seed=args.seed, max_steps=args.eval_max_steps)
+    scores = {"eval": {args.env_id: score}}
     if args.capture_video:
         film_explorer(agent, args.env_id, Path(args.run_dir, "videos", "explorer.gif"))
     if hunter_env.is_hunter(args.env_id):
         explorer = Player(agent, agent.explorer)
-        scores["interactions"] = hunter_env.count_interactions(explorer, args.env_id, episodes, explorer.drop)
+        scores["interactions"] = count_interactions(explorer, args.env_id, episodes, args.seed, explorer.drop)
     if agent.explorer:
-        frames, actions, running = hunter_env.record_random_play(args.env_id, episodes, args.batch_length)
+        frames, actions, running = record_random_play(args.env_id, episodes, args.batch_length, agent.args.seed)
         means = []
         for some in np.array_split(np.arange(episodes), math.ceil(episodes / args.batch_size)):
             starts = watch_and_predict(agent, frames[:, some], actions[:, some], len(frames))[running[:, some]]
@@ -1242,14 +1329,13 @@ def score_pretraining(args: Args, agent: Agent) -> dict[str, Any]:
     return scores
 
 
-@aside()
 def film_explorer(agent: Agent, env_id: str, gif: Path) -> None:
     """The start of some unseen episodes: each frame beside the masks that the model predicts from its state."""
     reel = []
     with contextlib.closing(hunter_env.make_env(env_id)) as env:
         for episode in range(FILMED):
             player = Player(agent, agent.explorer)
-            frame, _info = env.reset(seed=hunter_env.EVAL_SEED + episode)
+            frame, _info = env.reset(seed=hunter_env.evaluation_seed(agent.args.seed, episode))
             for _step in range(FILMED_STEPS):
                 (action,) = player(frame[None].copy())
                 state, _action = player.memory
@@ -1268,10 +1354,9 @@ def beside_masks(frames: np.ndarray, masks: np.ndarray) -> np.ndarray:
     return np.concatenate([frames, painted], 2)
 
 
-@aside()
 def draw_model(agent: Agent, env_id: str) -> np.ndarray:
     """Rows: ten real frames; the model's, five reconstructed and five imagined; and each slot's masked colours."""
-    frames, actions, running = hunter_env.record_random_play(env_id, 4, 10)
+    frames, actions, running = record_random_play(env_id, 4, 10, agent.args.seed)
     longest = [running.sum(0).argmax()]
     states = watch_and_predict(agent, frames[:, longest], actions[:, longest], 5)[:, 0]
     masks, colours = agent.model.decoder.paint(states)
@@ -1281,347 +1366,218 @@ def draw_model(agent: Agent, env_id: str) -> np.ndarray:
     return np.hstack([*columns[:5], np.full_like(columns[0][:, :8], 255), *columns[5:]])
 
 
-def gif_name(args: Args, env_id: str) -> str:
-    name = hunter_env.file_name(env_id)
-    is_shared = sum(hunter_env.file_name(other) == name for other in args.eval_env_ids) > 1
-    return f"{hunter_env.distinct_name(env_id) if is_shared else name}.gif"
-
-
-def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
-    checkpoint = load(checkpoint_path(args), "checkpoint")
-    agent.load_state_dict(checkpoint["agent"])
-    asked = asdict(replace(args, device="", run_dir="", capture_video=False))  # each question gets a folder of its own
-    folder = Path(args.run_dir, "eval", f"step-{checkpoint['step']}__{fingerprint(asked)}")
-    scores = evaluate(args, agent, videos=folder / "videos")
-    if args.capture_video:
-        print(f"Wrote GIFs into {folder / 'videos'}")
-    findings = {
-        "eval": scores,
-        "detector_id": detector_id(agent),
-        "started_from": checkpoint["kept"].get("started_from"),
-    }
-    return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], findings)
-
-
 # ---------------------------------------------------------------------------------------------------------------- Files
 
 
-class Run(contextlib.ExitStack):
-    """A run's folder while it trains: checkpoints of the `parts` and of `kept`, curves, progress and stop signals."""
+class Run:
+    """A run while it trains. Its checkpoints hold the `parts`, and whatever is put into `kept`."""
 
-    def __init__(self, args: Args, total: int, checkpoint: dict[str, Any] | None, **parts: Any) -> None:
-        super().__init__()
-        self.args, self.total, self.parts, self.folder = args, total, parts, Path(args.run_dir)
-        self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
-        self.kept: dict[str, Any] = {}
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise SystemExit(f"another process is training in {self.folder}") from None
-        except (NotImplementedError, OSError):
-            pass  # some cluster file systems have no locks
-        try:
-            if checkpoint:
-                self.restore(checkpoint)
-            self.tracker = self.start_tracking() if args.track else None
-            if not checkpoint:
-                self.save()
-            self.writer = self.enter_context(SummaryWriter(self.folder))
-            if not self.step:
-                lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
-                self.writer.add_text("hyperparameters", "\n".join(lines), 0)
-            self.hear_signals()
-            print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
-            self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
-        except BaseException:
-            self.close()  # let go of the lock and the signals
-            raise
-        self.began, self.printed = time.monotonic() - self.seconds, -math.inf
+    def __init__(self, args: Args, identity: Record, total: int, parts: Record) -> None:
+        self.args, self.identity, self.total, self.parts = args, identity, total, parts
+        self.folder, self.step, self.seconds, self.saved_at = Path(args.run_dir), 0, 0.0, -math.inf
+        self.kept: Record = {}
+        self.unlogged: list[tuple[str, float, int]] = []  # they wait for a checkpoint, so that no step shows twice
+        if checkpoint := last_checkpoint(args):
+            for name, part in parts.items():
+                part.load_state_dict(checkpoint[name])
+            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+            torch.set_rng_state(checkpoint["rng"])
+        if args.track:
+            self.kept["wandb_id"] = start_tracking(args, self.kept.get("wandb_id"))
+        self.writer = SummaryWriter(self.folder)
+        lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
+        self.writer.add_text("hyperparameters", "\n".join(lines), self.step)
+        self.began = time.monotonic() - self.seconds
+        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
 
     def advance(self, step: int, scalars: dict[str, float]) -> None:
         """Record that training has reached `step`."""
-        if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
-            raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
-        due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
+        if not all(map(math.isfinite, scalars.values())):
+            raise SystemExit("a loss is not finite: begin again with a lower --learning-rate and a new --run-dir")
+        is_due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
         self.step, self.seconds = step, time.monotonic() - self.began
-        scalars = scalars | {"charts/SPS": step / self.seconds}
-        for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.tracker:
-            self.tracker.log(scalars | {"global_step": step}, step=step)
-        try:
-            self.show_progress(scalars)
-        except OSError:  # nobody reads it any more, as after `| head`: stop as SIGPIPE would, but save
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            self.stop_signal = self.stop_signal or 13
-        stop = self.stop_signal
-        if due or stop:
-            self.writer.flush()
+        speed = step / self.seconds
+        self.unlogged += [(tag, value, step) for tag, value in (scalars | {"charts/SPS": speed}).items()]
+        if is_due or self.seconds > self.saved_at + SAVE_SECONDS:
             self.save()
-        if stop:
-            with contextlib.suppress(OSError):
-                tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
-            raise SystemExit(128 + stop)
-
-    def show_progress(self, scalars: dict[str, float]) -> None:
-        if (mean := scalars.get("charts/episodic_return")) is not None:
-            self.status = f"return {mean:{hunter_env.number_style([mean])}}, "
-        speed = self.step / self.seconds
-        left = tqdm.format_interval((self.total - self.step) / speed)
-        self.bar.desc = f"step {self.step:,} of {self.total:,}: {self.status}{speed:,.0f} steps/s, {left} left"
-        self.bar.update(self.step - self.bar.n)
-        if self.bar.disable and (self.step == self.total or self.seconds > self.printed + 15):  # not a terminal
-            print(self.bar.desc, flush=True)
-            self.printed = self.seconds
-
-    def hear_signals(self) -> None:
-        """A signal is only noted: `advance` acts on it, when the state is whole. A second Ctrl-C does not wait."""
-
-        def note(number: int, _frame: Any) -> None:
-            self.stop_signal = number
-            if number == signal.SIGINT:
-                signal.signal(number, signal.SIG_DFL)
-                with contextlib.suppress(OSError):
-                    os.write(2, b"\nSaving after this update. Ctrl-C again quits without that.\n")
-
-        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
-            for number in hunter_env.STOP_SIGNALS:
-                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-                if not under_nohup:
-                    self.callback(signal.signal, number, signal.signal(number, note))
-
-    def start_tracking(self) -> Any:
-        """A resumed run goes on in the same Weights & Biases run."""
-        import wandb
-
-        try:
-            tracker = wandb.init(
-                project=self.args.wandb_project_name,
-                entity=self.args.wandb_entity,
-                name=self.folder.name,
-                config=asdict(self.args),
-                dir=self.folder,
-                id=self.kept.get("wandb_id"),
-                resume="allow",
-            )
-        except wandb.Error as error:
-            raise SystemExit(f"--track: Weights & Biases did not start: {' '.join(str(error).split())}") from None
-        self.kept["wandb_id"] = tracker.id
-        return self.enter_context(tracker)
-
-    def logs(self) -> list[Path]:
-        return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
+            mean = scalars.get("charts/episodic_return")
+            status = "" if mean is None else f"return {mean:.3g}, "
+            left = timedelta(seconds=round((self.total - step) / speed))
+            print(f"step {step:,} of {self.total:,}: {status}{speed:,.0f} steps/s, {left} left", flush=True)
 
     def save(self) -> None:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
-        state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
-        store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        for name, part in self.parts.items():
-            part.load_state_dict(checkpoint[name])
-        self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
-        torch.set_rng_state(checkpoint["rng"])
-        for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
-            os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, self.identity | state)
+        for point in self.unlogged:
+            self.writer.add_scalar(*point)
+        self.writer.flush()
+        self.unlogged, self.saved_at = [], self.seconds
 
 
-def load_checkpoint(path: str | Path) -> dict[str, Any]:
-    """`path` is a run's folder or the file itself."""
-    return load(Path(path, "checkpoint.pt") if Path(path).is_dir() else Path(path), "checkpoint")
+@contextlib.contextmanager
+def open_run(args: Args, identity: Record, total: int, parts: Record) -> Iterator[Run]:
+    """Lock the run's folder, and begin or resume."""
+    Path(args.run_dir).mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(Path(args.run_dir, ".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise SystemExit(f"another process is training in {args.run_dir}") from None
+    except (NotImplementedError, OSError):  # as on some clusters
+        hunter_env.warn(f"{args.run_dir} cannot be locked, so start no second run in it.")
+    try:
+        run = Run(args, admit(args, identity), total, parts)
+        with run.writer:
+            yield run
+    except OSError as error:
+        raise SystemExit(f"{args.run_dir} has stopped: {error}. The same command resumes it") from None
+    finally:
+        lock.release()
 
 
-def stored_args(contents: dict[str, Any]) -> Args:
-    """The settings in a file. A flag that is newer than the file takes its default."""
-    known = vars(Args())
-    if gone := [f"{flag(name)} {value}" for name, value in contents["args"].items() if name not in known]:
-        hunter_env.warn(f"The run was made with {', '.join(gone)}, which {SCRIPT}.py no longer has: it is ignored.")
-    return Args(**{name: value for name, value in contents["args"].items() if name in known})
+def start_tracking(args: Args, run_id: str | None) -> str:
+    """Send TensorBoard's curves to Weights & Biases too, under the same id when a run is resumed."""
+    try:
+        import wandb
+
+        options: Record = {"project": args.wandb_project_name, "entity": args.wandb_entity, "config": asdict(args)}
+        options |= {"name": Path(args.run_dir).name, "dir": args.run_dir, "id": run_id}
+        return wandb.init(resume="allow", sync_tensorboard=True, **options).id
+    except Exception as error:
+        raise SystemExit(f"--track needs `pip install wandb` and a login: {error}") from None
 
 
-def checkpoint_path(args: Args) -> Path:
-    return Path(args.run_dir, "checkpoint.pt")
+def admit(args: Args, identity: Record) -> Record:
+    """Refuse a folder that holds another run. Returns the identity, with what the run has recorded before."""
+    earlier = earlier_run(args)
+    identity = {name: earlier.get(name) for name in ("source_id", "started_from")} | identity
+    if not earlier:
+        return identity
+    for name, old in changes(stored_args(earlier), args).items():
+        if not may_differ(args, name, old):
+            raise SystemExit(f"{args.run_dir} began with {flag(name)} {old}: keep that, or choose another --run-dir")
+    for name, now in identity.items():
+        if name.endswith("_id") and earlier.get(name) not in (None, now):
+            raise SystemExit(f"the {name[:-3]} has changed since {args.run_dir} began: choose another --run-dir")
+    for name, what in (("code", f"{SCRIPT}.py"), ("game_code", "the game")):
+        identity[name], has_changed = hunter_env.lineage(earlier.get(name), identity[name])
+        if has_changed and not args.trust_code:
+            advice = "begin a new run with --exp-name or --run-dir, or add --trust-code if that is harmless"
+            raise SystemExit(f"{what} has changed since it trained {args.run_dir}: {advice}")
+    return identity
 
 
-def find_detector(args: Args) -> dict[str, Any]:
-    """The contents of the detector's file. A run that has begun keeps the copy in its checkpoint."""
-    game, checkpoint = hunter_env.game_of(args.env_id), checkpoint_path(args)
-    path = Path(args.detector or WEIGHTS / f"{game.lower()}.pt")
-    games = set()  # those for which it may be used without --trust-detector
-    if checkpoint.exists():
-        found = load(checkpoint, "checkpoint")["agent"]["_extra_state"]
-        games.add(game)
-        if args.detector and path.exists() and not args.eval_only and load(path, "detector")["id"] != found["id"]:
-            raise SystemExit(f"--detector {path} has changed since {args.run_dir} began: choose another --run-dir")
-    elif not args.detector and (source := getattr(args, "init_from", None)):
-        found = load_checkpoint(source)["agent"]["_extra_state"]
-    elif args.detector or path.exists():
-        found = load(path, "detector")
-    else:
-        folder = f"runs/detector-{hunter_env.file_name(game)}"
-        command = shlex.join(["python", "space_pretrain.py", "--env-id", args.env_id, "--run-dir", folder])
-        raise SystemExit(f"no detector ships for {game}: run `{command}`, then add `--detector {folder}/detector.pt`")
-
-    if found["game"] and not args.trust_detector:
-        made_for = hunter_env.game_of(found["args"]["env_id"])
-        for env_id in (args.env_id, *args.eval_env_ids):
-            if hunter_env.game_of(env_id) not in games | {made_for}:
-                raise SystemExit(
-                    f"the detector {args.detector or 'in use'} was made for {made_for}, not {env_id}: "
-                    "train another with space_pretrain.py or, if the sprites are the same, add --trust-detector"
-                )
-    return found
+def earlier_run(args: Args) -> Record:
+    """The result in the run's folder, or else its checkpoint."""
+    result = Path(args.run_dir, "result.json")
+    return load(result, "result") if result.exists() and not args.eval_only else last_checkpoint(args)
 
 
-def earlier_run(args: Args) -> dict[str, Any] | None:
-    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
-    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
-        if path.exists():
-            earlier = load(path, path.stem)
-            theirs = changes(stored_args(earlier), args)
-            if theirs := {name: old for name, old in theirs.items() if not has_moved(args, name, old)}:
-                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
-                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
-            if earlier.get("code", CODE) != CODE:
-                hunter_env.warn(
-                    f"{SCRIPT}.py has changed since it trained {args.run_dir}. "
-                    "To train the new code from the start, name a new run with --exp-name (or another --run-dir)."
-                )
-            return earlier
-    return None
+def last_checkpoint(args: Args) -> Record:
+    path = Path(args.run_dir, "checkpoint.pt")
+    checkpoint = load(path, "checkpoint") if path.exists() else {}
+    if args.eval_only and not checkpoint.get("step"):
+        raise SystemExit(f"there is no checkpoint of a trained agent at {path}")
+    return checkpoint if checkpoint.get("step") else {}
 
 
-def has_moved(args: Args, name: str, old: Any) -> bool:
-    """Whether a flag gives the new place of a file from which the run began."""
-    new = getattr(args, name)
-    if not (isinstance(old, str) and isinstance(new, str) and Path(new).exists()):
-        return False
-    if name in ("detector", "frames"):  # their contents are compared with the checkpoint's when they are read
-        return Path(args.run_dir, "checkpoint.pt").exists()
-    return name in ("pretrained", "init_from") and not Path(old).exists()
+def weights_id(weights: Record) -> str:
+    tensors = [x.cpu().numpy().tobytes() for x in weights.values() if isinstance(x, Tensor)]
+    return hashlib.sha256(b"".join(tensors)).hexdigest()[:8]
 
 
-def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
-    device = pick_device(args.device)
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: Record) -> Record:
+    device, cpu_info = pick_device(args.device), Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
+    hardware = {"cpu": cpu[1] if cpu else platform.machine(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    defaults = {name: x for name, x in asdict(Args()).items() if not name.startswith(Args.FREE)}  # for the report
-    store(folder / "result.json", "result", args, about | findings | {"defaults": defaults})
+    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    about = {"steps": steps, "steps_per_second": steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings | {"defaults": asdict(Settings())})
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
 
 
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.processor() or platform.machine()
-
-
-def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
+def store(path: Path, kind: str, args: Args, contents: Record) -> None:
     """Write a file whole or not at all."""
-    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "code": CODE, "args": asdict(args), **contents}
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
     buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
     if path.suffix == ".json":  # indented, but with each list on one line
         buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
     else:
-        torch.save(contents, buffer)
+        torch.save(tree_map_only(Tensor, Tensor.cpu, contents), buffer)
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("wb") as file:
-            file.write(buffer.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise SystemExit(f"cannot write {path}: {error.strerror}. Any earlier version is whole") from None
+    with draft.open("wb") as file:
+        file.write(buffer.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
-def load(path: Path, kind: str) -> dict[str, Any]:
+def load(path: Path, kind: str) -> Record:
     if not path.is_file():
         raise SystemExit(f"there is no {kind} file at {path}")
-    data = path.read_bytes()
+    data = io.BytesIO(path.read_bytes())
     try:
-        if path.suffix == ".json":
-            contents = json.loads(data)
-        elif zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+        if path.suffix != ".json" and zipfile.ZipFile(data).testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
-        else:
-            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        data.seek(0)
+        contents = json.load(data) if path.suffix == ".json" else torch.load(data, "cpu", weights_only=True)
         if contents.get("format") > FORMAT:
             raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
         found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
     except Exception:  # damage shows up as almost any error
         raise SystemExit(f"{path} is cut short, damaged or not a {kind} file of this project") from None
-    if found != kind:
-        raise SystemExit(f"{path} is a {found} file, not a {kind} file")
-    if kind != "detector" and script != SCRIPT:
-        raise SystemExit(f"{path} belongs to {script}.py: use that script, or choose another --run-dir")
-    return contents
+    if found != kind or (script != SCRIPT and kind != "detector"):
+        raise SystemExit(f"{path} is a {found} file of {script}.py, not a {kind} file for {SCRIPT}.py")
+    return contents.get("kept", {}) | contents  # older checkpoints have their identity in `kept`
 
 
 # ---------------------------------------------------------------------------------------------------------------- Flags
 
-FIRST_PRESETS: dict[str, dict[str, Any]] = {  # as at commit 5060b85, whose files have no `preset_values`
-    "quick": {
-        "model": "grid",
-        "total_timesteps": 64_000,
-        "pretrain_share": 0.7,
-        "warmup_share": 0.4,
-        "learning_starts": 1024,
-        "train_frequency": 16,
-        "num_envs": 16,
-        "batch_size": 8,
-        "batch_length": 8,
-        "num_starts": 64,
-        "horizon": 4,
-        "learning_rate": 3e-3,
-        "policy_lr": 2e-3,
-        "gamma": 0.9,
-        "gae_lambda": 0.6,
-        "ent_coef": 0.015,
-        "head_coef": 40.0,
-        "eval_every": 6400,
-    },
-}
-
 
 def pick_device(name: str) -> torch.device:
-    at_hand = []  # best first
-    if torch.cuda.is_available():
-        at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    elif torch.cuda.device_count() and name != "cpu":
-        hunter_env.warn("There is a GPU, but this torch cannot use it: is its driver too old?")
-    if torch.backends.mps.is_available():
-        at_hand.append("mps")
-    at_hand.append("cpu")
-    if name not in ("auto", *at_hand):
-        raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
-    return torch.device(at_hand[0] if name == "auto" else name)
-
-
-def whole_number(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
+    """A GPU is tried first, since torch may see one for which it has no kernels."""
+    wanted = name if name != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
+    try:
+        torch.ones(1, device=wanted).exp().item()
+    except Exception as error:  # each kind of device fails in its own way
+        problem = f"torch cannot use --device {wanted} ({str(error).splitlines()[0]}); pytorch.org lists its builds"
+        if name != "auto":
+            raise SystemExit(problem) from None
+        hunter_env.warn(f"{problem}. Install one for this GPU and driver. Until then, the CPU trains.")
+        return torch.device("cpu")
+    return torch.device(wanted)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+def changes(args: Args, base: Args) -> Record:
+    """The settings in which `args` differs from `base`."""
+    return {name: getattr(args, name) for name in asdict(Settings()) if getattr(args, name) != getattr(base, name)}
 
 
-def changes(args: Args, base: Args) -> dict[str, Any]:
-    """The training settings in which `args` differs from `base`."""
-    return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
+def stored_args(record: Record) -> Args:
+    """The flags in a file, but for those that hold for one command. A flag newer than the file has its default."""
+    names = asdict(Args()).keys() - {"device", "run_dir", "trust_code", "track", "capture_video"}
+    stored: Record = {
+        name: tuple(x) if isinstance(x, list) else x for name, x in record["args"].items() if name in names
+    }
+    return read_flags([], Args(**stored))
+
+
+def read_flags(words: list[str], defaults: Args) -> Args:
+    args = tyro.cli(Args, args=words, default=defaults) if words else replace(defaults)
+    return replace(args, env_id=args.env_id and hunter_env.canonical_id(args.env_id))
+
+
+def peek(words: list[str]) -> Args:
+    """The flags without --help, which waits until it can show the defaults that they choose."""
+    return read_flags([word for word in words if word not in ("-h", "--help")], Args())
 
 
 def default_folder(args: Args, base: Args, *words: Any) -> str:
@@ -1630,108 +1586,43 @@ def default_folder(args: Args, base: Args, *words: Any) -> str:
     if args.exp_name:
         parts.append(hunter_env.distinct_name(args.exp_name))
     if changed := changes(args, replace(base, env_id=args.env_id, seed=args.seed, exp_name=args.exp_name)):
-        parts.append(fingerprint(changed))
+        parts.append(hunter_env.fingerprint(changed))
     return "runs/" + "__".join(parts)
 
 
-def read_flags(argv: list[str] | None, defaults: Args) -> Args:
-    """tyro, and then a check of each number against the `Range` beside its flag."""
-    line = " ".join(sys.argv[1:] if argv is None else argv)
-    for name, value in re.findall(r"(?i)(?<!\S)--(?:no[-_])?([\w-]+)[ =](true|false|yes|no|on|off|0|1)(?!\S)", line):
-        if isinstance(getattr(defaults, name.replace("-", "_"), None), bool):
-            raise SystemExit(f"{flag(name)} takes no value such as {value}: write {flag(name)} or {flag('no_' + name)}")
-    args = tyro.cli(Args, args=argv, default=defaults)
-    if args.track and importlib.util.find_spec("wandb") is None:
-        raise SystemExit("--track needs Weights & Biases: pip install wandb")
-    for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name)
-        for allowed in getattr(annotation, "__metadata__", ()):
-            if isinstance(allowed, Range) and isinstance(value, int | float):
-                high_enough = value >= allowed.low if allowed.low_allowed else value > allowed.low
-                if not (high_enough and value <= allowed.high):
-                    bound = "at least" if allowed.low_allowed else "above"
-                    raise SystemExit(
-                        f"{flag(name)} {value} must be {bound} {allowed.low}; the limit is {allowed.high:,}"
-                    )
+def over_begun_run(words: list[str], today: Args) -> Args:
+    """Once a run has begun, its stored flags are the defaults."""
+    earlier = earlier_run(today)
+    if not earlier:
+        return today
+    args = read_flags(words, replace(stored_args(earlier), run_dir=today.run_dir))
+    if not args.eval_only and (kept := changes(args, today)):
+        hunter_env.warn(f"{args.run_dir} keeps its {', '.join(f'{flag(name)} {x}' for name, x in kept.items())}.")
     return args
 
 
-def fine_tuning_defaults(argv: list[str] | None, source: str, run_dir: str) -> Args:
-    """The settings in a pretrained.pt or, if that has gone, those of the one run that this command began from it."""
-    if not Path(source).exists():
-        begun = []
-        for folder in [Path(run_dir)] if run_dir else Path("runs").glob(f"*__{SCRIPT}__*__*__*"):
-            if (folder / "checkpoint.pt").exists():
-                saved = replace(stored_args(load_checkpoint(folder)), run_dir=str(folder))
-                asked = read_flags(argv, saved)
-                asked.env_id = hunter_env.canonical_id(asked.env_id)
-                if run_dir or not changes(asked, saved):
-                    begun.append(saved)
-        if len(begun) > 1:
-            raise SystemExit(f"{source} has gone, and several runs began from it: name one with --run-dir")
-        if begun:
-            return begun[0]
+def fine_tuning_defaults(source: str) -> Args:
+    """The settings in a pretrained.pt, with its run's steps of fine-tuning."""
     saved = stored_args(load(Path(source), "pretrained"))
     _, pretraining, total = phase_ends(saved)
-    base = Args(preset=saved.preset, **PRESETS[saved.preset])
+    values = PRESETS[saved.preset]
+    base = Args(preset=saved.preset, preset_values=values, trust_detector=saved.trust_detector, **values)
     base = replace(base, **changes(saved, base))
     return replace(base, total_timesteps=total - pretraining or total, pretrain_share=0.0, warmup_share=0.0)
 
 
-def apply_preset(argv: list[str] | None, preset: Any, values: dict[str, Any]) -> Args:
-    """The flags, over a preset with these values or over the settings in --pretrained."""
-    base = Args(preset=preset, preset_values=values, **values)
-    given = read_flags(argv, base)
-    if given.pretrained and not given.eval_only:
-        base = fine_tuning_defaults(argv, given.pretrained, given.run_dir)
-    args = read_flags(argv, base)
-    args.env_id = hunter_env.canonical_id(args.env_id)
-    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, args.preset, args.seed)
-    return args
-
-
-def begun_with(folder: str) -> Args | None:
-    """The settings of the run in a folder, if it holds one."""
-    for path in (Path(folder, "result.json"), Path(folder, "checkpoint.pt")):
-        if path.exists():
-            return stored_args(load(path, path.stem))
-    return None
-
-
-def continues(args: Args) -> bool:
-    """Whether the run's folder holds a run with these settings."""
-    stored = begun_with(args.run_dir)
-    return stored is not None and all(has_moved(args, name, old) for name, old in changes(stored, args).items())
-
-
-def keep_begun_preset(argv: list[str] | None, today: Args) -> Args:
-    """`today`, unless the same command began a run when its preset had other values: then that run's settings."""
-    stored = begun_with(today.run_dir)
-    for values in (stored.preset_values if stored else None, FIRST_PRESETS.get(today.preset)):
-        if values is None or values == today.preset_values or not values.keys() <= vars(today).keys():
-            continue
-        args = apply_preset(argv, today.preset, values)
-        if changes(args, today) and continues(args) and not continues(today):
-            kept = ", ".join(f"{flag(name)} {old}" for name, old in changes(args, today).items())
-            hunter_env.warn(
-                f"--preset {args.preset} has changed since {args.run_dir} began, and that run keeps {kept}. "
-                "For today's values, name a new run with --exp-name (or another --run-dir)."
-            )
-            return args
-    return today
-
-
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Flags override the preset or, with --pretrained or --eval-only, the saved settings."""
-    given = read_flags(argv, Args())
-    values = PRESETS[given.preset]
-    if given.preset == "quick" and given.warmup_share >= values["pretrain_share"]:  # leave the explorer time to learn
-        values = values | {"pretrain_share": FIRST_PRESETS["quick"]["pretrain_share"]}
-    args = keep_begun_preset(argv, apply_preset(argv, given.preset, values))
-    if args.eval_only:
-        saved = stored_args(load(checkpoint_path(args), "checkpoint"))
-        args = read_flags(argv, replace(saved, run_dir=args.run_dir, device="auto", capture_video=False, track=False))
-        args.env_id = hunter_env.canonical_id(args.env_id)
+    """Flags override the preset or, with --pretrained, the settings in that file."""
+    words = sys.argv[1:] if argv is None else argv
+    given = peek(words)
+    base = Args(preset=given.preset, preset_values=PRESETS[given.preset], **PRESETS[given.preset])
+    if given.preset == "quick" and given.warmup_share >= base.pretrain_share:
+        base.pretrain_share = 0.7  # leave the explorer time to learn
+    if given.pretrained and not (given.run_dir and earlier_run(given)):
+        base = fine_tuning_defaults(given.pretrained)
+    args = read_flags(words, base)
+    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, args.preset, args.seed)
+    args = over_begun_run(words, args)
     args.eval_env_ids = hunter_env.evaluation_ids(args.env_id, args.eval_env_ids)
 
     if args.reward_bins and (args.reward_bins < 3 or args.reward_bins % 2 == 0):
@@ -1763,15 +1654,10 @@ def main(argv: list[str] | None = None) -> None:
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:
-        if hasattr(error, "__notes__"):  # raised by the game's own code, whose author needs the traceback
-            raise
         raise SystemExit(str(error)) from None
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
-            raise
-        raise SystemExit("Out of memory: ask for smaller batches, or for fewer frames or envs.") from None
     except KeyboardInterrupt:
-        raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
+        print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
+        raise SystemExit(130) from None
 
 
 if __name__ == "__main__":

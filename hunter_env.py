@@ -1,70 +1,61 @@
-"""The games of "Object-Category Aware Reinforcement Learning" (Yi et al. 2022), and playing episodes of them.
+"""Hunter, the game of "Object-Category Aware Reinforcement Learning" (Yi et al. 2022), and playing episodes.
 
-    envs = make_envs("Hunter-Z1C1-v0", num_envs=8)  # or "Crafter-v0", or "module:Id" for any Gymnasium game
     env = gym.make("hunter_env:Hunter-Z4C4-v0")
+    envs = make_envs("Hunter-Z1C1-v0", num_envs=8)  # or "Crafter-v0", or "module:Id" for any Gymnasium game
     evaluate(scripted_policy, "Hunter-Z4C4-v0", gif="scripted.gif")
 
-Every game shows 64x64 RGB frames, takes discrete actions and starts its next episode in the step that ends the last.
-Hunter and Crafter put the true kind of each tile in `info["grid"]`, for scoring only. The rules are in docs/games.md.
-This is the one file that the scripts share, and it never imports torch.
-
-Contents:
-    1. Hunter                   HunterVectorEnv, whose `advance` is the rules; HunterEnv
-    2. Yardsticks on Hunter     the blind and scripted policies; scores against the true grid
-    3. Crafter                  CrafterEnv, CrafterVectorEnv, Achievements
-    4. Any Gymnasium game       PixelGame
-    5. From an id to a game     Game, game_for, make_envs
-    6. Evaluation               evaluate, reference_returns
-    7. Filming                  Film, draw_view
-    8. Training episodes        Episodes
+Hunter comes first: its rules are `HunterVectorEnv.advance`. Then come the calls by which a script plays any game.
+The other games are in ocarl_games/, and load on demand. Each shows 64x64 RGB frames, and starts its next episode in
+the step that ends the last. This is the one file that the scripts share, and it never imports torch.
 """
 
+import ast
 import contextlib
 import functools
 import hashlib
+import importlib
+import importlib.metadata
 import itertools
 import json
 import math
-import multiprocessing.util
-import os
 import re
-import signal
 import sys
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import crafter
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from PIL import Image, ImageColor, ImageDraw
 
 Policy = Callable[[np.ndarray], np.ndarray]  # frames (N, 64, 64, 3) uint8 -> actions (N,)
 Info = dict[str, Any]
 Watcher = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # frames before and after a step, and which ended
-FRAME_SHAPE = (64, 64, 3)
-STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]  # Windows lacks the last
 
 
 class GameError(ValueError):
     """A game cannot be made or cannot go on. The message is one line, written for the user."""
 
 
-@functools.cache
-def warn(message: str) -> None:
-    """Tell the user, once."""
-    print(message, file=sys.stderr, flush=True)
+# --------------------------------------------------------------------------------------------------------------- Hunter
 
-
-# ------------------------------------------------------------------------------------------------------------ 1. Hunter
+# Each kind's sprite, which is one of Crafter's or the absolute path of a picture, and the rewards.
+SPRITES = {
+    "background": "sand.png",
+    "zombie": "zombie.png",
+    "hunter": "player.png",
+    "cow": "cow.png",
+    "wall": "stone.png",
+}
+COW_REWARD = 1.0  # for each cow eaten
+SHOT_REWARD = 1.0  # for each zombie shot
+BITE_REWARD = -1.0  # for each bite, which also ends the episode
+CLEAR_BONUS = 5.0  # once no zombie or cow is left
 
 PAPER_TASKS = tuple(f"Hunter-{task}-v0" for task in ("Z1C0-Z0C1", "Z1C1", "Z4C0-Z0C4", "Z4C4", "Z4C0", "Z0C4"))
-HUNTER_KINDS = ("background", "zombie", "hunter", "cow", "wall")
+HUNTER_KINDS = tuple(SPRITES)
 EMPTY, ZOMBIE, HUNTER, COW, WALL = range(5)
 UP, DOWN, LEFT, RIGHT = range(4)
 MOVE, SHOOT = 1, 5  # action 0 waits, MOVE + direction moves, SHOOT + direction shoots
@@ -74,7 +65,7 @@ BOARD = 8  # cells across the board
 CELLS = BOARD * BOARD  # cell = BOARD * row + column
 TILE = 8  # pixels across a cell
 MAX_CREATURES = 49  # 64 cells, less the hunter and up to 14 walls
-CLEAR_BONUS = 5.0
+FRAME_SHAPE = (64, 64, 3)
 
 
 def hunter_tasks(env_id: str) -> list[tuple[int, int]]:
@@ -123,9 +114,10 @@ def _layouts() -> np.ndarray:
 
 def _tiles() -> np.ndarray:
     """(kind, 8, 8, 3) uint8: Crafter's sprites over its sand."""
+    assets = Path(str(importlib.metadata.distribution("crafter").locate_file("crafter/assets")))
     sprites = []
-    for name in ("sand", "zombie", "player", "cow", "stone"):
-        with Image.open(crafter.constants.root / "assets" / f"{name}.png") as image:
+    for file in SPRITES.values():
+        with Image.open(assets / file) as image:
             sprites.append(np.array(image.convert("RGBA").resize((TILE, TILE), Image.Resampling.LANCZOS), float))
     rgb, alpha = np.array(sprites)[..., :3], np.array(sprites)[..., 3:] / 255
     return (alpha * rgb + (1 - alpha) * rgb[EMPTY]).astype(np.uint8)
@@ -142,9 +134,16 @@ def draw(grids: np.ndarray) -> np.ndarray:
 
 
 def read_grids(frames: np.ndarray) -> np.ndarray:
-    """Hunter frames (..., 64, 64, 3) -> the true grids (..., 8, 8). A tile's centre pixel tells its kind."""
-    middle = TILE // 2
-    return (frames[..., middle::TILE, middle::TILE, None, :] == TILES[:, middle, middle]).all(-1).argmax(-1)
+    """Hunter frames (..., 64, 64, 3) -> the true grids (..., 8, 8)."""
+    row, column = _telling_pixel()
+    return (frames[..., row::TILE, column::TILE, None, :] == TILES[:, row, column]).all(-1).argmax(-1)
+
+
+@functools.cache
+def _telling_pixel() -> tuple[int, int]:
+    """The place in a tile where the most kinds differ in colour."""
+    places = itertools.product(range(TILE), range(TILE))
+    return max(places, key=lambda place: len(np.unique(TILES[:, *place], axis=0)))
 
 
 class HunterVectorEnv(VectorEnv):
@@ -227,7 +226,7 @@ class HunterVectorEnv(VectorEnv):
         self.steps += 1
         cleared = ~((cells == ZOMBIE) | (cells == COW)).any(1)
         terminated = cleared | (bites > 0)
-        rewards = CLEAR_BONUS * cleared + eaten + shot.sum(1) - bites
+        rewards = COW_REWARD * eaten + SHOT_REWARD * shot.sum(1) + BITE_REWARD * bites + CLEAR_BONUS * cleared
         return rewards, terminated, (self.steps >= MAX_STEPS) & ~terminated, cleared
 
     def render(self) -> Any:
@@ -236,9 +235,11 @@ class HunterVectorEnv(VectorEnv):
     def state_dict(self) -> Info:
         return {"grid": self.grid.tolist(), "ages": self.steps.tolist(), "rng": self.np_random.bit_generator.state}
 
-    def load_state_dict(self, state: Info) -> None:
+    def load_state_dict(self, state: Info) -> bool:
+        """Returns whether the open episodes go on, which in some games they cannot."""
         self.grid[:], self.steps[:] = state["grid"], state["ages"]
         self.np_random.bit_generator.state = state["rng"]
+        return True
 
     def _deal(self, boards: np.ndarray) -> None:
         """Start new episodes on these boards."""
@@ -281,7 +282,18 @@ class HunterEnv(gym.Env):
         return draw(self.boards.grid)[0] if self.render_mode else None
 
 
-# ---------------------------------------------------------------------------------------------- 2. Yardsticks on Hunter
+for _id in set(PAPER_TASKS) - set(gym.registry):
+    gym.register(_id, "hunter_env:HunterEnv", vector_entry_point="hunter_env:HunterVectorEnv", kwargs={"env_id": _id})
+if "Crafter-v0" not in gym.registry:
+    gym.register("Crafter-v0", "ocarl_games.crafter_game:CrafterEnv")
+
+# ------------------------------------------------------------------------------------------------- Yardsticks on Hunter
+
+
+def random_policy(num_actions: int = NUM_ACTIONS, seed: int = 0) -> Policy:
+    """A policy that picks every action equally often."""
+    rng = np.random.default_rng(seed)
+    return lambda frames: rng.integers(num_actions, size=len(frames))
 
 
 def blind_policy(seed: int = 0) -> Policy:
@@ -299,12 +311,12 @@ def _scripted_actions(grids: np.ndarray) -> np.ndarray:
     cells = grids.reshape(-1, CELLS)
     boards, here, zombies = np.arange(len(cells)), (cells == HUNTER).argmax(1), cells == ZOMBIE
     adjacent = zombies[boards[:, None], NEIGHBOUR[here]]  # (N, direction): these could bite next, so they go first
-    in_line = (RAYS[here] & zombies[:, None]).sum(2) + 8 * adjacent
+    in_line = (RAYS[here] & zombies[:, None]).sum(2) + BOARD * adjacent
 
     free = ~zombies & (cells != WALL)
     safe = free & ~zombies[:, NEIGHBOUR].any(2)
     goal = safe & ((cells == COW) | (zombies.astype(np.float32) @ RAYS.any(1).astype(np.float32) > 0))
-    distance = np.where(goal, 0, CELLS).T.astype(np.int8, order="C")  # (cell, N): whole rows are quick to gather
+    distance = np.where(goal, 0, CELLS).T.astype(np.int16, order="C")  # (cell, N): whole rows are quick to gather
     while True:  # breadth-first, on all boards at once
         nearer = np.where(safe.T, np.minimum(distance, distance[NEIGHBOUR].min(1) + 1), distance)
         if (nearer == distance).all():
@@ -315,15 +327,14 @@ def _scripted_actions(grids: np.ndarray) -> np.ndarray:
     return np.where(in_line.any(1), SHOOT + in_line.argmax(1), cost.argmin(1))
 
 
-def _hunter_references(env_id: str, episodes: int) -> dict[str, float]:
+def _hunter_references(env_id: str, episodes: int, seed: int) -> dict[str, float]:
     """What `evaluate` gives the random, blind and scripted policies, found without drawing a frame."""
-    policies = {"random": random_policy(), "blind": blind_policy(), "scripted": _scripted_actions}
+    policies = {"random": random_policy(seed=seed), "blind": blind_policy(seed), "scripted": _scripted_actions}
     totals = dict.fromkeys(policies, 0.0)
-    for (name, policy), first in itertools.product(policies.items(), range(0, episodes, HUNTER_BATCH)):
-        count = min(HUNTER_BATCH, episodes - first)
-        envs = HunterVectorEnv(env_id, count)
-        envs.reset(seed=EVAL_SEED + first)
-        playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
+    for (name, policy), first in itertools.product(policies.items(), range(0, episodes, HUNTER_GAME.batch)):
+        envs = HunterVectorEnv(env_id, min(HUNTER_GAME.batch, episodes - first))
+        envs.reset(seed=evaluation_seed(seed, first))
+        playing, actions = np.ones(envs.num_envs, bool), np.zeros(envs.num_envs, np.int64)
         while playing.any():
             actions[playing] = policy(envs.grid[playing])
             rewards, terminated, truncated, _ = envs.advance(actions)
@@ -333,525 +344,128 @@ def _hunter_references(env_id: str, episodes: int) -> dict[str, float]:
     return {name: total / episodes for name, total in totals.items()}
 
 
-def count_interactions(policy: Policy, env_id: str, episodes: int, watch: Watcher | None = None) -> Info:
-    """What a policy does to Hunter's objects in the episodes that `evaluate` plays: means per episode."""
-    totals = dict.fromkeys(("steps", "cows_eaten", "zombies_shot", "cells_visited"), 0)
-    visited = np.zeros((0, BOARD, BOARD), bool)
-
-    def count(before: np.ndarray, after: np.ndarray, done: np.ndarray) -> None:
-        nonlocal visited
-        was, now = read_grids(before), read_grids(after)
-        visited = (visited if len(visited) else was == HUNTER) | (now == HUNTER)
-        gone = [(was == kind).sum() - (now == kind).sum() for kind in (COW, ZOMBIE)]
-        for name, more in zip(totals, [len(done), *gone, visited[done].sum()], strict=True):
-            totals[name] += int(more)
-        visited = visited[~done]
-        if watch:
-            watch(before, after, done)
-
-    hunter_tasks(env_id)
-    evaluate(policy, env_id, episodes, watch=count)
-    return {name: total / episodes for name, total in totals.items()}
-
-
-def action_events(frames: np.ndarray) -> dict[str, np.ndarray]:
-    """Hunter frames -> for `cow`, `zombie` and `hit`, the actions (N, 9) that would eat, walk into or shoot one."""
-    cells = read_grids(frames).reshape(-1, CELLS)
-    here = (cells == HUNTER).argmax(1)
-    ahead = np.take_along_axis(cells, NEIGHBOUR[here], 1)  # (N, direction)
-    events = {name: np.zeros((len(cells), NUM_ACTIONS), bool) for name in ("cow", "zombie", "hit")}
-    events["cow"][:, 1:SHOOT] = ahead == COW
-    events["zombie"][:, 1:SHOOT] = ahead == ZOMBIE
-    events["hit"][:, SHOOT:] = (RAYS[here] & (cells == ZOMBIE)[:, None]).any(2)
-    return events
-
-
 def _shots_beside_cows(frames: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Of these steps: how many shoot a zombie while a cow is on the board, and how many could have."""
-    chances = action_events(frames)["hit"] & (read_grids(frames) == COW).any((1, 2))[:, None]
-    return np.array([chances[np.arange(len(actions)), actions].sum(), chances.any(1).sum()])
+    cells = read_grids(frames).reshape(-1, CELLS)
+    in_line = (RAYS[(cells == HUNTER).argmax(1)] & (cells == ZOMBIE)[:, None]).any(2)  # (N, direction)
+    chances = in_line & (cells == COW).any(1, keepdims=True)
+    taken = chances & (actions[:, None] == SHOOT + np.arange(4))
+    return np.array([taken.sum(), chances.any(1).sum()])
 
 
-def overlap(guess: np.ndarray, truth: np.ndarray, counts: np.ndarray) -> Info:
-    """Kind -> the intersection over union of Hunter grids (T, N, 8, 8), pooled, with its standard error over the N."""
-    scores: Info = {}
-    for kind, name in enumerate(HUNTER_KINDS[1:], 1):
-        a, b = ((grids == kind) & counts[..., None, None] for grids in (guess, truth))
-        both, either = (a & b).sum((0, 2, 3)), (a | b).sum((0, 2, 3))
-        if either.any():
-            iou = both.sum() / either.sum()
-            scores[name] = {"mean": float(iou), "se": float(np.linalg.norm(both - iou * either) / either.sum())}
-    return scores
+def _hunters_pixel(frame: np.ndarray) -> np.ndarray:
+    return TILE * np.argwhere(read_grids(frame) == HUNTER)[0] + TILE // 2
 
 
-def _hunters_attention(frames: np.ndarray, attention: np.ndarray) -> np.ndarray:
-    row, column = np.divmod((read_grids(frames) == HUNTER).reshape(-1, CELLS).argmax(1), BOARD)
-    return _attention_from(attention, TILE * column + TILE // 2, TILE * row + TILE // 2)
+# ---------------------------------------------------------------------------------------------------- Training episodes
 
 
-def _attention_from(attention: np.ndarray, x: Any, y: Any) -> np.ndarray:
-    """(T, heads, cells, cells) -> (T, heads, cells): the row of the cell that holds each frame's pixel (x, y)."""
-    across = math.isqrt(attention.shape[2])
-    side = FRAME_SHAPE[0] // across
-    return attention[np.arange(len(attention)), :, across * (y // side) + x // side]
+@functools.cache
+def warn(message: str) -> None:
+    """Tell the user, once."""
+    print(message, file=sys.stderr, flush=True)
 
 
-# ----------------------------------------------------------------------------------------------------------- 3. Crafter
+class Episodes:
+    """Plays the episodes of a training run and keeps their statistics, in memory that does not grow with the run."""
 
-CRAFTER_KINDS = ("void", *crafter.constants.materials, "player", "cow", "zombie", "skeleton", "arrow", "plant")
-ACHIEVEMENTS = tuple(crafter.constants.achievements)
+    CURVE_POINTS = 50
+    PATIENCE = 20_000  # steps without any reward, after which it says so
 
+    def __init__(self, env_id: str, num_envs: int, total_steps: int, seed: int, folder: str = ".") -> None:
+        self.env_id, self.total_steps, self.seed, self.folder = env_id, total_steps, seed, Path(folder)
+        self.envs: Any = make_envs(env_id, num_envs, seed)
+        self.steps, self.rewarded = 0, False
+        self.under_way = False  # until the episodes are under way, `reset` must come before `step`
+        self.running = np.zeros((num_envs, 2))  # return and length so far
+        self.bins = np.zeros((self.CURVE_POINTS, 2))  # episodes and summed return, by the step at which they ended
+        self.recent: list[list[float]] = []
 
-def _window(world: np.ndarray, position: np.ndarray) -> np.ndarray:
-    """The (9, 7) part of a map, indexed [x, y], that is on screen. Beyond the map's edge it is 0, "void"."""
-    (x, y), padded = position, np.zeros((world.shape[0] + 8, world.shape[1] + 6), np.uint8)
-    padded[4:-4, 3:-3] = world
-    return padded[x : x + 9, y : y + 7]
-
-
-class _Crafter(crafter.Env):
-    """The package's game, made repeatable."""
-
-    def __init__(self) -> None:
-        super().__init__(seed=0)
-
-    def _balance_chunk(self, chunk: Any, objs: Any) -> None:
-        # Crafter draws the creature to despawn from a set, whose order follows memory addresses.
-        super()._balance_chunk(chunk, sorted(objs, key=lambda creature: tuple(creature.pos)))
-
-
-def _crafter_game() -> Any:
-    """crafter_fast.py's game where it can be had, and else the package's. They give the same frames."""
-    try:
-        import crafter_fast
-    except ImportError as error:
-        warn(f"Crafter runs several times slower without crafter_fast.py, numba and crafter 1.8.3: {error}.")
-        return _Crafter()
-    return crafter_fast.Game()
-
-
-class CrafterEnv(gym.Env):
-    """The `crafter` package behind Gymnasium's interface. `info["grid"]` holds the 7x9 tiles on screen."""
-
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
-
-    def __init__(self, render_mode: str | None = None) -> None:
-        self.game, self.render_mode = _crafter_game(), render_mode
-        self.observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
-        self.action_space = gym.spaces.Discrete(len(crafter.constants.actions))
-        self.actions: list[int] = []  # of this episode
-
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
-        super().reset(seed=seed)
-        self._make_world(int(self.np_random.integers(2**31 - 1)))
-        return self.frame, self._info(self.game._sem_view())
-
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
-        self.actions.append(int(action))
-        frame, reward, done, raw = self.game.step(action)
-        self.frame, info, died = np.ascontiguousarray(frame), self._info(raw["semantic"]), raw["discount"] == 0
-        if done:
-            info["achievements"] = np.array([raw["achievements"][name] for name in ACHIEVEMENTS], np.int64)
-        return self.frame, float(reward), died, bool(done) and not died, info
-
-    def render(self) -> Any:
-        return self.frame.copy()  # drawing again would change the game: night noise comes from the world's generator
-
-    @property
-    def progress(self) -> Info:
-        """The episode so far, in plain values. Setting it plays the episode again up to the same step."""
-        return {"world": self.game._seed, "actions": list(self.actions), "rng": self.np_random.bit_generator.state}
-
-    @progress.setter
-    def progress(self, progress: Info) -> None:
-        self._make_world(progress["world"])
-        for action in progress["actions"]:
-            self.step(action)
-        self.np_random.bit_generator.state = progress["rng"]
-
-    def _make_world(self, seed: int) -> None:
-        self.game._seed, self.game._episode, self.actions = seed, 0, []
-        self.frame = np.ascontiguousarray(self.game.reset())
-
-    def _info(self, semantic: np.ndarray) -> Info:
-        return {"grid": _window(semantic, self.game._player.pos).T.copy()}
-
-
-def _crafter_worker() -> gym.Env:
-    """Leave the stop signals to the parent, which needs its workers until it has saved; never outlive it."""
-    parent = multiprocessing.parent_process()
-    if parent is not None and multiprocessing.current_process().daemon:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (errors travel to the parent; a lost parent is no news)
-        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
-    return CrafterEnv()
-
-
-class CrafterVectorEnv(AsyncVectorEnv):
-    """Crafter in one worker process per env. A dead worker raises GameError, and closing never waits for one."""
-
-    def __init__(self, num_envs: int) -> None:
-        if num_envs > 256:
-            raise GameError(f"Crafter takes a process for each env: ask for 256 at most, not {num_envs}")
-        first = CrafterEnv()
-        first.reset(seed=0), first.step(0)  # compile once, not in every worker
-        context = "fork" if sys.platform == "linux" else None  # forked workers share the parent's memory
-        with self._watch():
-            super().__init__([_crafter_worker] * num_envs, context=context, autoreset_mode=AutoresetMode.SAME_STEP)
-        for process in self.processes:  # if `close` is never called, Python's exit would wait on a SIGTERM they ignore
-            multiprocessing.util.Finalize(self, process.kill, exitpriority=0)
-
-    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
-        with self._watch():
-            return super().reset(seed=_spread(seed, self.num_envs), options=options)
+    def reset(self) -> np.ndarray:
+        """Start new episodes: after a resume, other ones than the run began with."""
+        self.running[:], self.under_way = 0, True
+        return self.envs.reset(seed=self.seed + (self.steps << 64))[0]
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
-        with self._watch():
-            return super().step(actions)
+        frames, rewards, terminated, truncated, info = self.envs.step(actions)
+        self.steps += len(actions)
+        self.rewarded = self.rewarded or bool(rewards.any())
+        if not self.rewarded and self.steps >= min(self.PATIENCE, self.total_steps):
+            warn(f"{self.env_id} has paid no reward yet, so there is nothing to learn from: is it too hard to explore?")
+        self.running[:, 0] += info.get("score", rewards)  # what the game paid, before any wrapper changed it
+        self.running[:, 1] += 1
+        for env in np.flatnonzero(terminated | truncated).tolist():
+            self.end_episode(env, info)
+        return frames, rewards, terminated, truncated, info
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        with self._watch():
-            return super().call(name, *args, **kwargs)
-
-    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        for process in self.processes:
-            process.kill()
-            process.join()
-        for pipe in filter(None, self.parent_pipes):
-            pipe.close()
-
-    @contextlib.contextmanager
-    def _watch(self) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, ConnectionError) as error:
-            self.close()
-            raise GameError("a Crafter worker process died (killed, or out of memory?)") from error
-
-
-def _crafter_workers(_env_id: str, num_envs: int) -> VectorEnv:
-    if multiprocessing.current_process().daemon:  # such as a Pool's worker, which may start no processes
-        return _PixelVectorEnv(CrafterEnv, num_envs)
-    return CrafterVectorEnv(num_envs)
-
-
-def crafter_score(success_rates: Sequence[float]) -> float:
-    """Crafter's score: the geometric mean of 1 + each success rate in percent, less 1."""
-    return float(np.expm1(np.log1p(success_rates).mean()))
-
-
-class Achievements:
-    """Crafter's statistics over a whole run and over its final window. `stats_file` gets each episode, as Crafter's."""
-
-    SPANS = ("all", "final_window")
-
-    def __init__(self, stats_file: Path | None) -> None:
-        self.stats_file = stats_file
-        self.totals = np.zeros((len(self.SPANS), 2 + len(ACHIEVEMENTS)))  # episodes, return, then successes
-
-    def add(self, total: float, length: int, counts: np.ndarray, in_window: bool) -> None:
-        episode = [1, total, *(counts > 0)]
-        self.totals[0] += episode
-        if in_window:
-            self.totals[1] += episode
-        if self.stats_file:
-            named = {f"achievement_{name}": count for name, count in zip(ACHIEVEMENTS, counts.tolist(), strict=True)}
-            with self.stats_file.open("a") as file:
-                file.write(json.dumps({"length": length, "reward": round(total, 1), **named}) + "\n")
-
-    def summary(self) -> Info:
-        summaries: Info = {}
-        for span, (episodes, total, *successes) in zip(self.SPANS, self.totals.tolist(), strict=True):
-            rates = [100 * count / episodes for count in successes] if episodes else []
-            summaries[span] = {
-                "episodes": int(episodes),
-                "return_mean": total / episodes if episodes else None,
-                "score": crafter_score(rates) if episodes else None,
-                "success_rates": dict(zip(ACHIEVEMENTS, rates, strict=False)),
-            }
-        return summaries
+    def end_episode(self, env: int, info: Info) -> None:
+        total, length = self.running[env].tolist()
+        self.running[env] = 0
+        self.recent.append([total, length])
+        self.bins[(min(self.steps, self.total_steps) - 1) * self.CURVE_POINTS // self.total_steps] += 1, total
 
     def scalars(self) -> dict[str, float]:
-        scalars: dict[str, float] = {}
-        for span, summary in self.summary().items():
-            if summary["episodes"]:
-                rates = {"score": summary["score"], **summary["success_rates"]}
-                scalars |= {f"crafter_{span}/{name}": rate for name, rate in rates.items()}
-        return scalars
+        """For TensorBoard: means over the episodes that ended since the last call."""
+        if not self.recent:
+            return {}
+        total, length = np.mean(self.recent, 0).tolist()
+        self.recent = []
+        return {"charts/episodic_return": total, "charts/episodic_length": length}
 
+    def summary(self) -> Info:
+        """For result.json. `curve` is a list of [step, mean return]."""
+        ends = [(i + 1) * self.total_steps // self.CURVE_POINTS for i in range(self.CURVE_POINTS)]
+        curve = [[end, float(f"{total / n:.6g}")] for end, (n, total) in zip(ends, self.bins, strict=True) if n]
+        return {"curve": curve} if self.rewarded else {"curve": curve, "never_rewarded": True}
 
-# ------------------------------------------------------------------------------------------------ 4. Any Gymnasium game
+    def state_dict(self) -> Info:
+        counts = {"steps": self.steps, "rewarded": self.rewarded}
+        return counts | {"running": self.running.tolist(), "bins": self.bins.tolist()} | self.envs.state_dict()
 
-
-def to_frame(picture: np.ndarray) -> np.ndarray:
-    """An RGB uint8 picture of any size -> a new 64x64 frame, each pixel the mean of the area it covers."""
-    return np.array(Image.fromarray(picture).resize(FRAME_SHAPE[:2], Image.Resampling.BOX))
-
-
-class _Score(gym.Wrapper):
-    """Sits under all of a game's wrappers, and notes the rewards as the game itself pays them."""
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        self.paid: list[Any] = []
-
-    def step(self, action: Any) -> Any:
-        outcome = self.env.step(action)
-        self.paid.append(outcome[1])
-        return outcome
-
-
-class _Shelf:
-    """Keeps closed envs for reuse until none is in use, since closing one may shut a library that all of them share."""
-
-    def __init__(self) -> None:
-        self.in_use: weakref.WeakSet[gym.Env] = weakref.WeakSet()
-        self.idle: dict[tuple[str, bool], list[gym.Env]] = {}
-
-    def take(self, env_id: str, rendered: bool) -> gym.Env:
-        idle = self.idle.get((env_id, rendered))
-        env = idle.pop() if idle else _make(env_id, **({"render_mode": "rgb_array"} if rendered else {}))
-        self.in_use.add(env)
-        return env
-
-    def put_back(self, env: gym.Env, env_id: str, rendered: bool) -> None:
-        self.in_use.discard(env)
-        self.idle.setdefault((env_id, rendered), []).append(env)
-        if not self.in_use:
-            idle, self.idle = self.idle, {}
-            for unused in itertools.chain(*idle.values()):
-                unused.close()
-
-
-_SHELF = _Shelf()
-
-
-def _make(env_id: str, **options: Any) -> gym.Env:
-    advice = "Ids look like Hunter-ZmCn-v0 (Hunter-Z1C1-v0), Crafter-v0 or module:Id (minigrid:MiniGrid-Empty-8x8-v0)"
-    if not re.fullmatch(r"(\w[^:]*:)?[^:]+", env_id):
-        raise GameError(f"cannot make {env_id!r}. {advice}")
-    try:
-        with _games_own_code(env_id):
-            return gym.make(env_id, disable_env_checker=True, **options)
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        cause = _one_line(error.__cause__ or error)
-        raise GameError(f"{env_id} needs a package that is not installed or on PYTHONPATH: {cause}") from error
-    except gym.error.Error as error:
-        raise GameError(f"cannot make {env_id!r}: {_one_line(error)} {advice}") from error
-
-
-@contextlib.contextmanager
-def _games_own_code(env_id: str) -> Iterator[None]:
-    """Names the old Gym API. Any other error gets a note, by which the scripts know to show its traceback."""
-    try:
-        yield
-    except Exception as error:
-        if re.search(r"\(expected 5, got 4\)|reset\(\) got an unexpected keyword argument", str(error)):
-            raise _old_api(env_id) from error
-        error.add_note(f"This was raised by the game, {env_id}.")
-        raise
-
-
-def _old_api(env_id: str) -> GameError:
-    return GameError(
-        f"{env_id} follows the old Gym API: reset(seed, options) must return (observation, info), "
-        "and step (observation, reward, terminated, truncated, info)"
-    )
-
-
-class PixelGame(gym.Wrapper):
-    """A Gymnasium game seen through 64x64 frames: its observation if that is an RGB image, else its rendering.
-
-    Where the game's wrappers change a reward, `info["score"]` is the game's own. Its other infos are dropped:
-    nothing reads them, and batching fails on those whose types vary.
-    """
-
-    def __init__(self, env_id: str) -> None:
-        self.env_id, self.rendered, self.closed = env_id, False, False
-        super().__init__(_SHELF.take(env_id, rendered=False))
-        seen, actions = self.env.observation_space, self.env.action_space
-        if not isinstance(actions, gym.spaces.Discrete):
-            self.close()
-            kind = "continuous" if isinstance(actions, gym.spaces.Box) else type(actions).__name__
-            raise GameError(f"{env_id} has {kind} actions, but these agents need one Discrete action space")
-        self._choose_picture(seen)
-        self.first_action = int(actions.start)
-        self.observation_space = gym.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
-        self.action_space = gym.spaces.Discrete(int(actions.n))
-
-        lowest: Any = self.env
-        while isinstance(getattr(lowest, "env", None), gym.Wrapper):
-            lowest = lowest.env
-        if isinstance(lowest, gym.Wrapper) and not isinstance(lowest, _Score):
-            lowest.env = _Score(lowest.env)
-            lowest = lowest.env
-        self.paid = lowest.paid if isinstance(lowest, _Score) else []
-
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
-        with _games_own_code(self.env_id):
-            outcome = self.env.reset(seed=None if seed is None else seed % 2**31, options=options)  # fits a C int
-        if not (isinstance(outcome, tuple | list) and len(outcome) == 2):
-            raise _old_api(self.env_id)
-        return self._frame(outcome[0]), {}
-
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
-        self.paid.clear()
-        with _games_own_code(self.env_id):
-            seen, reward, terminated, truncated, _ = self.env.step(self.first_action + int(action))
-        reward = self._number(reward)
-        scalar = self.paid and all(np.size(x) == 1 for x in self.paid)  # else a wrapper is what makes it a score
-        score = sum(map(self._number, self.paid)) if scalar else reward
-        info = {} if score == reward else {"score": score}
-        return self._frame(seen), reward, bool(terminated), bool(truncated and not terminated), info
+    def load_state_dict(self, state: Info) -> None:
+        self.steps, self.running[:], self.bins[:] = state["steps"], state["running"], state["bins"]
+        self.rewarded = state.get("rewarded", bool(self.bins[:, 1].any()))
+        self.under_way = self.envs.load_state_dict(state)
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            _SHELF.put_back(self.env, self.env_id, self.rendered)
-
-    def _choose_picture(self, seen: gym.Space) -> None:
-        shape = seen.shape or ()
-        is_rgb = seen.dtype == np.uint8 and shape[-1:] == (3,)
-        what = f"{seen.dtype} {shape}" if shape else type(seen).__name__
-        self.stacked = False
-        if is_rgb and len(shape) == 3:
-            return
-        if "rgb_array" in self.env.metadata.get("render_modes", ()):
-            _SHELF.put_back(self.env, self.env_id, rendered=False)
-            self.env, self.rendered = _SHELF.take(self.env_id, rendered=True), True
-            warn(f"{self.env_id} observes {what}, not one RGB picture: the agent sees its rendering, frame by frame.")
-        elif is_rgb and len(shape) == 4:
-            self.stacked = True
-            warn(f"{self.env_id} observes a stack of {shape[0]} pictures: the agent sees only the newest.")
-        else:
-            self.close()
-            raise GameError(
-                f"{self.env_id} draws nothing that an agent can see: it observes {what}, "
-                "but needs one uint8 (H, W, 3) picture or render_mode='rgb_array'"
-            )
-
-    def _number(self, reward: Any) -> float:
-        value = np.asarray(reward)
-        if value.size != 1 or value.dtype.kind not in "biuf" or not np.isfinite(value).all():
-            raise GameError(f"{self.env_id} paid the reward {_one_line(repr(reward))}, which is not one finite number")
-        return float(value.item())
-
-    def _frame(self, observation: Any) -> np.ndarray:
-        try:
-            with _games_own_code(self.env_id):
-                picture = np.asarray(self.env.render() if self.rendered else observation)
-        except (gym.error.DependencyNotInstalled, ImportError, NotImplementedError) as error:
-            raise GameError(f"{self.env_id} draws nothing: {_one_line(error)}") from error
-        if self.stacked:
-            picture = picture[-1]
-        if picture.dtype.kind == "f" and self.rendered and 0 <= picture.min() <= picture.max() <= 1:
-            picture = np.rint(255 * picture).astype(np.uint8)
-        if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] not in (3, 4):
-            raise GameError(
-                f"{self.env_id} draws nothing usable: {picture.dtype} {picture.shape}, "
-                "not (H, W, 3) of uint8 or of floats from 0 to 1"
-            )
-        return to_frame(picture[..., :3])
-
-    def try_out(self) -> None:
-        """Play a step, so that a game's faults show before a run begins."""
-        first, _ = self.reset(seed=0)
-        brightest = max(first.max(), self.step(0)[0].max())
-        if 0 < brightest < 32:
-            warn(
-                f"{self.env_id} shows nearly black frames (values up to {brightest} of 255). If they are codes rather "
-                "than colours, wrap the game so that it shows a picture, as MiniGrid's RGBImgObsWrapper does."
-            )
+        self.envs.close()
 
 
-def _own_scores(rewards: np.ndarray, info: Info) -> np.ndarray:
-    """A vector env's rewards, as the games paid them before any wrapper changed them."""
-    for part in (info, info.get("final_info", {})):
-        if "score" in part:
-            rewards = np.where(part["_score"], part["score"], rewards)
-    return rewards
+# ------------------------------------------------------------------------------------------------- From an id to a game
 
 
-class _PixelVectorEnv(SyncVectorEnv):
-    """Envs that take turns in this process."""
+class Game(NamedTuple):
+    """All that differs between the kinds of game. The first argument of each function is a task's id."""
 
-    def __init__(self, make: Callable[[], gym.Env], num_envs: int) -> None:
-        super().__init__([make] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
-
-    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
-        return super().reset(seed=_spread(seed, self.num_envs), options=options)
-
-
-def _one_line(error: BaseException | str) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
-
-
-def _spread(seed: Any, count: int) -> Any:
-    """One seed per env. Gymnasium's own seed + i would let the runs with seeds 1 and 2 share all envs but one."""
-    return np.random.SeedSequence(seed).generate_state(count, np.uint64).tolist() if isinstance(seed, int) else seed
-
-
-# ---------------------------------------------------------------------------------------------- 5. From an id to a game
-
-HUNTER_BATCH = 500  # boards evaluated side by side
-
-
-@dataclass(frozen=True)
-class Game:
-    """All that differs between the kinds of game. The defaults are those of a game that we know nothing about."""
-
-    make_env: Callable[[str], gym.Env] = PixelGame
-    make_envs: Callable[[str, int], VectorEnv] = lambda env_id, n: _PixelVectorEnv(lambda: PixelGame(env_id), n)
-    make_workers: Callable[[str, int], VectorEnv] | None = None  # the same envs, each in a process of its own
-    make_evaluation_envs: Callable[[str, int], VectorEnv] = lambda env_id, n: _one_episode_each(env_id, n)
-    references: Callable[[str, int], dict[str, float]] = lambda env_id, episodes: _random_reference(env_id, episodes)
-    true_kinds: tuple[tuple[str, ...], int] | None = None  # the names in `info["grid"]`, and a tile's side in pixels
+    make_env: Callable[[str], gym.Env]
+    make_envs: Callable[[str, int, int], VectorEnv]  # ..., how many, and a seed for what happens before their reset
+    make_evaluation_envs: Callable[[str, int, int], VectorEnv]  # these may stand still after one episode
+    code: Callable[[str], str]  # the version of its code
+    count_actions: Callable[[str], int]  # it also refuses a game that cannot be played
+    training: type[Episodes] = Episodes
+    kinds: tuple[str, ...] = ()  # the names of the numbers in `info["grid"]`, which is for scoring only
+    tile: int = 0  # pixels across a tile of that grid
+    players_pixel: Callable[[np.ndarray], Any] | None = None  # a frame -> the row and column of the player
     test_tasks: tuple[str, ...] = ()  # evaluated beside the training task
     episodes: int = 50  # of a final evaluation
     batch: int = 25  # episodes evaluated side by side
     filmed: int = 2  # episodes in a GIF
-    can_be_cleared: bool = False
-    shots: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None  # frames, actions -> taken and possible
-    has_achievements: bool = False
-    replayable: bool = False  # its envs have a `progress`, from which an open episode can be played again
-    whose_attention: str = "mean"  # what a video shows of it: (T, heads, cells, cells) -> (T, heads, cells)
-    attention: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda frames, attention: attention.mean(2)
 
 
 HUNTER_GAME = Game(
     make_env=HunterEnv,
-    make_envs=HunterVectorEnv,
-    make_evaluation_envs=HunterVectorEnv,
-    references=_hunter_references,
-    true_kinds=(HUNTER_KINDS, TILE),
+    make_envs=lambda env_id, count, _: HunterVectorEnv(env_id, count),
+    make_evaluation_envs=lambda env_id, count, _: HunterVectorEnv(env_id, count),
+    code=lambda _: code_id(__file__),
+    count_actions=lambda _: NUM_ACTIONS,
+    kinds=HUNTER_KINDS,
+    tile=TILE,
+    players_pixel=_hunters_pixel,
     test_tasks=("Hunter-Z4C4-v0",),  # the paper's (Fig. 5)
     episodes=500,
-    batch=HUNTER_BATCH,
+    batch=500,
     filmed=5,
-    can_be_cleared=True,
-    shots=_shots_beside_cows,
-    whose_attention="hunter's",
-    attention=_hunters_attention,
 )
-CRAFTER_GAME = Game(
-    make_env=lambda _: CrafterEnv(),
-    make_envs=lambda _, n: _PixelVectorEnv(CrafterEnv, n),
-    make_workers=_crafter_workers,
-    true_kinds=(CRAFTER_KINDS, 7),
-    has_achievements=True,
-    replayable=True,
-    whose_attention="player's",
-    attention=lambda frames, attention: _attention_from(attention, 31, 24),  # the camera keeps the player there
-)
-
-for _id in PAPER_TASKS:
-    if _id not in gym.registry:
-        gym.register(
-            _id, "hunter_env:HunterEnv", vector_entry_point="hunter_env:HunterVectorEnv", kwargs={"env_id": _id}
-        )
-if "Crafter-v0" not in gym.registry:
-    gym.register("Crafter-v0", "hunter_env:CrafterEnv")
 
 
 def is_hunter(env_id: str) -> bool:
@@ -859,79 +473,152 @@ def is_hunter(env_id: str) -> bool:
     return bool(re.match(r"(hunter_env:)?hunter(?![a-z]|[\w.]*:)", env_id, re.IGNORECASE))
 
 
-def is_crafter(env_id: str) -> bool:
-    return env_id.removeprefix("hunter_env:") == "Crafter-v0"
+def canonical_id(env_id: str) -> str:
+    """The one spelling under which a task's results are stored."""
+    if is_hunter(env_id):
+        return "-".join(["Hunter", *(f"Z{zombies}C{cows}" for zombies, cows in hunter_tasks(env_id)), "v0"])
+    if re.fullmatch(r"Fetch\w+-v\d+", env_id):
+        return f"gymnasium_robotics:{env_id}"
+    return "Crafter-v0" if re.fullmatch(r"(hunter_env:)?Crafter(-v0)?", env_id) else env_id
+
+
+def load_games(file: str) -> Any:
+    """A file of ocarl_games/."""
+    if not Path(__file__).with_name("ocarl_games").is_dir():
+        raise GameError("Hunter ids look like Hunter-Z1C1-v0. Any other game needs ocarl_games/ beside hunter_env.py")
+    return importlib.import_module(f"ocarl_games.{file}")
 
 
 def game_for(env_id: str) -> Game:
     if is_hunter(env_id):
         return HUNTER_GAME
-    return CRAFTER_GAME if is_crafter(env_id) else Game()
-
-
-def canonical_id(env_id: str) -> str:
-    """The spelling under which results are stored: hyphenated for Hunter, as given for other games."""
-    if not is_hunter(env_id):
-        return env_id
-    return "-".join(["Hunter", *(f"Z{zombies}C{cows}" for zombies, cows in hunter_tasks(env_id)), "v0"])
+    return load_games("crafter_game" if canonical_id(env_id) == "Crafter-v0" else "gymnasium_game").GAME
 
 
 def game_of(env_id: str) -> str:
     """The name up to its first hyphen (Hunter, Crafter, MiniGrid). The tasks of one game can share a detector."""
     module, _, name = env_id.rpartition(":")
     name = name.partition("-")[0]
-    if name.lower() in ("hunter", "crafter") and game_for(env_id) == Game():  # another game that has the same name
-        return f"{module or 'other'}:{name}"
-    return name
+    is_ours = is_hunter(env_id) or canonical_id(env_id) == "Crafter-v0"
+    return f"{module or 'other'}:{name}" if name.lower() in ("hunter", "crafter") and not is_ours else name
 
 
-def file_name(env_id: str) -> str:
-    return re.sub(r"[^\w.-]", "_", env_id)
+def to_frame(picture: np.ndarray) -> np.ndarray:
+    """An RGB uint8 picture of any size -> a new 64x64 frame, each pixel the mean of the area it covers."""
+    return np.array(Image.fromarray(picture).resize(FRAME_SHAPE[:2], Image.Resampling.BOX))
 
 
-def distinct_name(env_id: str) -> str:
-    """`file_name` in ASCII, with a hash wherever two ids could share it."""
-    if re.fullmatch(r"([\w.]+:)?[\w.-]+", env_id, re.ASCII):
-        return file_name(env_id)
-    plain = re.sub(r"[^\w.-]", "_", env_id, flags=re.ASCII)
-    return f"{plain}-{hashlib.sha256(os.fsencode(env_id)).hexdigest()[:6]}"
+def as_batch(frames: Any) -> np.ndarray:
+    """A frame or several -> a new array (N, 64, 64, 3). Refuses anything else."""
+    frames = np.asarray(frames)
+    if frames.dtype != np.uint8 or frames.shape[-3:] != FRAME_SHAPE or frames.ndim > 4 or not frames.size:
+        raise ValueError(
+            f"an agent takes uint8 frames of shape (64, 64, 3) or (N, 64, 64, 3), not {frames.dtype} {frames.shape}; "
+            "hunter_env.to_frame resizes an RGB picture"
+        )
+    return frames.reshape(-1, *FRAME_SHAPE).copy()
 
 
 def make_env(env_id: str) -> gym.Env:
-    """A single env of any game that `make_envs` serves."""
     return game_for(env_id).make_env(env_id)
 
 
-def make_envs(env_id: str, num_envs: int, workers: bool = False) -> VectorEnv:
-    """A vector env with same-step autoreset. A frame that it has handed out is never written again.
-
-    With `workers`, each of Crafter's envs gets a process of its own. That changes no frame.
-    """
+def make_envs(env_id: str, num_envs: int, seed: int = 0) -> VectorEnv:
+    """A vector env with same-step autoreset. A frame that it has handed out is never written again."""
     if num_envs < 1:
         raise GameError(f"num_envs must be at least 1, not {num_envs}")
-    game = game_for(env_id)
-    make = game.make_workers if workers else game.make_envs
-    if make is None:
-        raise GameError(f"only Crafter has worker processes (--env-workers), not {env_id}")
-    return make(env_id, num_envs)
+    return game_for(env_id).make_envs(env_id, num_envs, seed)
+
+
+def make_episodes(env_id: str, num_envs: int, total_steps: int, seed: int, folder: str = ".") -> Episodes:
+    return game_for(env_id).training(env_id, num_envs, total_steps, seed, folder)
+
+
+def make_robot(args: Any) -> Any:
+    return load_games("robot").make_robot(args)
+
+
+def game_code(env_id: str) -> str:
+    return game_for(env_id).code(env_id)
 
 
 def count_actions(env_id: str, *others: str) -> int:
-    """How many actions a game has. Raises GameError unless it and the others start, draw and have that many."""
-    counts = {}
-    for name in dict.fromkeys((env_id, *others)):
-        with contextlib.closing(make_env(name)) as env:
-            if isinstance(env, PixelGame):
-                env.try_out()
-            counts[name] = int(env.action_space.n)  # type: ignore[attr-defined]
-        if counts[name] != counts[env_id]:
-            raise GameError(f"{name} has {counts[name]} actions, but an agent for {env_id} has {counts[env_id]}")
-    return counts[env_id]
+    """How many actions a game has. Raises GameError unless it and the others can be played, and have that many."""
+    count = game_for(env_id).count_actions(env_id)
+    for other in others:
+        if (theirs := game_for(other).count_actions(other)) != count:
+            raise GameError(f"{other} has {theirs} actions, but an agent for {env_id} has {count}")
+    return count
 
 
-def true_kinds(env_id: str) -> tuple[tuple[str, ...], int] | None:
-    """The names of the numbers in `info["grid"]` and a tile's side in pixels, or None for a game without a grid."""
-    return game_for(env_id).true_kinds
+# --------------------------------------------------------------------------------------------------- Names and versions
+
+WEIGHTS = Path(__file__).resolve().with_name("ocarl_weights")
+
+
+def fingerprint(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)
+
+
+def distinct_name(text: str) -> str:
+    """`file_name` in ASCII, with a hash wherever two texts could share it."""
+    plain = re.sub(r"[^\w.-]", "_", text, flags=re.ASCII)
+    if re.fullmatch(r"([\w.]+:)?[\w.-]+", text, re.ASCII):
+        return plain
+    return f"{plain}-{hashlib.sha256(text.encode(errors='surrogateescape')).hexdigest()[:6]}"
+
+
+@functools.cache
+def _syntax_id(source: bytes) -> str:
+    def outline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [outline(part) for part in node if matters(part)]
+        if isinstance(node, ast.AST):  # without empty fields, which vary with Python's version
+            return [type(node).__name__, {name: outline(x) for name, x in ast.iter_fields(node) if x not in (None, [])}]
+        return repr(node)
+
+    def matters(node: Any) -> bool:
+        match node:
+            case ast.Expr(ast.Constant()) | ast.Constant("") | ast.AnnAssign(ast.Name("PRESETS")):
+                return False
+        return True
+
+    return fingerprint(outline(ast.parse(source)))
+
+
+def code_id(*files: str | Path) -> str:
+    """A hash of the files' syntax trees, without docstrings, and without the presets, which a run stores."""
+    return fingerprint([_syntax_id(Path(file).read_bytes()) for file in files])
+
+
+@functools.cache
+def version(code: str | None) -> str:
+    """The name under which a `code_id`, or several joined by +, is compared. Releases that train alike share one."""
+    names = {"": "v1"}  # the first files did not name their code
+    for path in WEIGHTS.glob("versions.json"):
+        for name, files in json.loads(path.read_bytes()).items():
+            names |= dict.fromkeys(itertools.chain(*files.values()), name)
+    return "+".join(name for name, _ in itertools.groupby(names.get(x, x) for x in (code or "").split("+")))
+
+
+def lineage(then: str | None, now: str) -> tuple[str, bool]:
+    """A run's codes once `now` has joined them, and whether it differs from the last."""
+    codes, now = (then or "v1").split("+"), now.split("+")[-1]
+    return "+".join(codes if codes[-1] == now else [*codes, now]), version(codes[-1]) != version(now)
+
+
+# ----------------------------------------------------------------------------------------------------------- Evaluation
+
+MAX_EVAL_STEPS = 200_000  # of one episode
+
+
+def evaluation_seed(seed: int, episode: int = 0) -> int:
+    """Above any seed that the scripts accept for training, and apart for each run's."""
+    return 2**40 + 2**20 * seed + episode
 
 
 def evaluation_ids(env_id: str, given: Sequence[str] = ()) -> tuple[str, ...]:
@@ -939,116 +626,70 @@ def evaluation_ids(env_id: str, given: Sequence[str] = ()) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(canonical_id, given or [env_id, *game_for(env_id).test_tasks])))
 
 
-def default_episodes(env_id: str) -> int:
-    return game_for(env_id).episodes
-
-
-# -------------------------------------------------------------------------------------------------------- 6. Evaluation
-
-EVAL_SEED = 2**40  # above any seed that the scripts accept for training
-EVAL_MAX_STEPS = 10_000  # so that a game without a time limit cannot hold up a run
-
-
 def evaluate(
     policy: Policy,
     env_id: str,
     episodes: int | None = None,
-    seed: int = EVAL_SEED,
+    seed: int = 0,
     gif: str | Path | None = None,
     view: Callable[[np.ndarray], Info] | None = None,
     watch: Watcher | None = None,
+    max_steps: int = MAX_EVAL_STEPS,
 ) -> Info:
-    """Play fixed episodes to their end: `return_mean`, `return_se`, `episodes` and, for Hunter, `clear_rate`.
+    """Play a seed's unseen episodes to their end: `return_mean`, `return_se`, `episodes` and Hunter's rates.
 
     Each env plays exactly one episode; taking the first to finish would favour short ones. The policy is shown the
     frames of the envs still playing. `watch` is told of each of their steps, so a policy with memory can drop the
-    rows that ended. `gif` and `view` are handed to a `Film`. Episodes that reach EVAL_MAX_STEPS are cut there, and
-    counted in `cut_episodes`. Where a zombie stood in line beside a cow, `shot_rate` says how often it was shot.
+    rows that ended. `view` turns frames into the arguments of `draw_view`, for a second film beside `gif`.
     """
-    if gif:
-        film = Film(env_id, watch)
-        score = evaluate(policy, env_id, episodes, seed, watch=film.watch)
-        film.save(gif, view)
-        return score
-
-    game = game_for(env_id)
+    game, hunter = game_for(env_id), is_hunter(env_id)
     episodes = game.episodes if episodes is None else episodes
     if episodes < 1:
         raise GameError(f"episodes must be at least 1, not {episodes}")
-    returns, cleared = np.zeros(episodes), np.zeros(episodes, bool)
-    cut, shots = 0, np.zeros(2, int)
+    returns, cleared, shots = np.zeros(episodes), 0, np.zeros(2, int)
+    films: list[list[np.ndarray]] = [[] for _ in range(min(game.filmed, episodes) if gif else 0)]
     for first in range(0, episodes, game.batch):
-        count = min(game.batch, episodes - first)
-        these = slice(first, first + count)
-        with contextlib.closing(game.make_evaluation_envs(env_id, count)) as envs:
-            frames, _ = envs.reset(seed=seed + first)
+        count, start = min(game.batch, episodes - first), evaluation_seed(seed, first)
+        with contextlib.closing(game.make_evaluation_envs(env_id, count, start)) as envs:
+            frames, _ = envs.reset(seed=start)
             playing, actions = np.ones(count, bool), np.zeros(count, np.int64)
-            for step in range(1, 1 + EVAL_MAX_STEPS):
+            for _ in range(max_steps):
                 before = frames[playing]
                 actions[playing] = policy(before)
-                if game.shots:
-                    shots += game.shots(before, actions[playing])
                 frames, rewards, terminated, truncated, info = envs.step(actions)
-                done = terminated | truncated
-                returns[these] += playing * rewards
-                if game.can_be_cleared and done.any():
-                    cleared[these] |= playing & info["final_info"]["cleared"]
+                done = playing & (terminated | truncated)
+                returns[first : first + count] += playing * info.get("score", rewards)
+                if hunter:
+                    shots += _shots_beside_cows(before, actions[playing])
+                    cleared += sum(info["final_info"]["cleared"][env] for env in np.flatnonzero(done))
+                for row, env in enumerate(np.flatnonzero(playing[: len(films)]) if first == 0 else ()):
+                    films[env] += [before[row].copy()] if len(films[env]) < LONGEST_FILM else []
+                    films[env] += [info["final_obs"][env]] * 3 if done[env] else []  # the end lingers
                 if watch:
-                    after = [info["final_obs"][i] if done[i] else frames[i] for i in np.flatnonzero(playing)]
-                    watch(before, np.stack(after), done[playing] | (step == EVAL_MAX_STEPS))
+                    after = [info["final_obs"][env] if done[env] else frames[env] for env in np.flatnonzero(playing)]
+                    watch(before, np.stack(after), done[playing])
                 playing &= ~done
                 if not playing.any():
                     break
-        cut += int(playing.sum())
+        if playing.any():
+            raise GameError(f"an episode of {env_id} outlasts {max_steps:,} steps: raise --eval-max-steps to score it")
+    if gif:
+        save_films(env_id, np.concatenate(films), Path(gif), view)
     score = {
         "return_mean": float(returns.mean()),
         "return_se": float(returns.std(ddof=1) / episodes**0.5) if episodes > 1 else None,
         "episodes": episodes,
-        "clear_rate": float(cleared.mean()) if game.can_be_cleared else None,
+        "clear_rate": float(cleared / episodes) if hunter else None,
     }
-    if shots[1]:
-        score["shot_rate"] = float(shots[0] / shots[1])
-    if cut:
-        warn(f"Evaluation cut {cut} episodes of {env_id} at {EVAL_MAX_STEPS:,} steps: later rewards are missing.")
-        score["cut_episodes"] = cut
-    return score
+    return score | ({"shot_rate": float(shots[0] / shots[1])} if shots[1] else {})
 
 
-class _OneEpisode(gym.Wrapper):
-    """Stands still once its episode is over, so that a slow game spends nothing while the others finish."""
-
-    last: np.ndarray | None = None
-
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
-        return self.env.reset(seed=seed, options=options) if self.last is None else (self.last, {})
-
-    def step(self, action: int) -> tuple[np.ndarray, Any, bool, bool, Info]:
-        if self.last is not None:
-            return self.last, 0.0, False, False, {}
-        frame, reward, terminated, truncated, info = self.env.step(action)
-        self.last = frame if terminated or truncated else None
-        return frame, info.get("score", reward), terminated, truncated, {}
-
-
-def _one_episode_each(env_id: str, count: int) -> VectorEnv:
-    return _PixelVectorEnv(lambda: _OneEpisode(make_env(env_id)), count)
-
-
-def random_policy(num_actions: int = NUM_ACTIONS, seed: int = 0) -> Policy:
-    """A policy that picks every action equally often."""
-    rng = np.random.default_rng(seed)
-    return lambda frames: rng.integers(num_actions, size=len(frames))
-
-
-def _random_reference(env_id: str, episodes: int) -> dict[str, float]:
-    return {"random": evaluate(random_policy(count_actions(env_id)), env_id, episodes)["return_mean"]}
-
-
-def reference_returns(env_id: str, episodes: int) -> dict[str, float]:
-    """The mean returns that `evaluate` gives the game's reference policies."""
-    if episodes < 1:
-        raise GameError(f"episodes must be at least 1, not {episodes}")
-    return game_for(env_id).references(env_id, episodes)
+def reference_returns(env_id: str, episodes: int, seed: int = 0, max_steps: int = MAX_EVAL_STEPS) -> dict[str, float]:
+    """The mean returns that `evaluate` gives random play and, on Hunter, blind and scripted play."""
+    if is_hunter(env_id) and episodes > 0:
+        return _hunter_references(env_id, episodes, seed)
+    policy = random_policy(count_actions(env_id), seed)
+    return {"random": evaluate(policy, env_id, episodes, seed, max_steps=max_steps)["return_mean"]}
 
 
 def number_style(values: Sequence[float], digits: int = 2) -> str:
@@ -1056,69 +697,42 @@ def number_style(values: Sequence[float], digits: int = 2) -> str:
     return ".2g" if 0 < max(map(abs, values)) < 0.005 else f".{digits}f"
 
 
-def beside_references(scores: Info) -> str:
-    """A table of scores (env id -> what `evaluate` returned) beside the reference policies' on the same seeds."""
-    width = max(map(len, scores), default=0) + 2
-    lines = [f"{'return':<{width}}{'agent':>16}{'cleared':>9}{'random':>9}{'blind':>9}{'scripted':>10}"]
-    for env_id, score in scores.items():
-        style = number_style([score["return_mean"]])
-        means = [f"{mean:{number_style([mean])}}" for mean in reference_returns(env_id, score["episodes"]).values()]
-        random, blind, scripted = [*means, "-", "-"][:3]
-        agent = f"{score['return_mean']:{style}}"
-        if score["return_se"] is not None:
-            agent += f" +- {score['return_se']:{style}}"
-        cleared = "-" if score["clear_rate"] is None else f"{score['clear_rate']:.0%}"
-        lines.append(f"{env_id:<{width}}{agent:>16}{cleared:>9}{random:>9}{blind:>9}{scripted:>10}")
-    return "\n".join(lines)
+def evaluate_run(play: Callable[..., Info], args: Any, folder: Path | None) -> Info:
+    """Score a run's tasks by its flags, and print them. `play` takes the arguments of `evaluate` after the policy.
 
-
-def record_random_play(env_id: str, episodes: int, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first `steps` frames of unseen episodes, the action before each, and whether the episode still runs.
-
-    All three are indexed [step, episode]. Nothing comes before the first frame, so its action is 0.
+    Without a folder it plays a fifth of the episodes. With one it plays all, films them, and adds the references.
     """
-    frames = np.zeros((steps, episodes, *FRAME_SHAPE), np.uint8)
-    actions, running = np.zeros((steps, episodes), np.int64), np.ones((steps, episodes), bool)
-    policy = random_policy(count_actions(env_id))
-    with contextlib.closing(game_for(env_id).make_evaluation_envs(env_id, episodes)) as envs:
-        frames[0] = envs.reset(seed=EVAL_SEED)[0]
-        for t in range(1, steps):
-            actions[t] = policy(frames[t - 1])
-            frames[t], _, terminated, truncated, _ = envs.step(actions[t])
-            running[t] = running[t - 1] & ~terminated & ~truncated
-    return frames, actions, running
+    scores, references = {}, {}
+    for env_id in args.eval_env_ids:
+        episodes = math.ceil((args.eval_episodes or game_for(env_id).episodes) / (1 if folder else 5))
+        task = {"env_id": env_id, "episodes": episodes, "seed": args.seed, "max_steps": args.eval_max_steps}
+        gif = folder / "videos" / f"{distinct_name(env_id)}.gif" if folder and args.capture_video else None
+        score = scores[env_id] = play(gif=gif, **task)
+        if folder:
+            references[env_id] = reference_returns(**task)
+            print(describe(env_id, score, references[env_id]) + (f"; filmed in {gif}" if gif else ""))
+    if not folder:
+        print("evaluation: " + ", ".join(f"{task} {x['return_mean']:.3g}" for task, x in scores.items()), flush=True)
+    return {"eval": scores, "references": references}
 
 
-# ----------------------------------------------------------------------------------------------------------- 7. Filming
+def describe(env_id: str, score: Info, references: dict[str, float]) -> str:
+    style = number_style([score["return_mean"], *references.values()])
+    error = "" if score["return_se"] is None else f" +- {score['return_se']:{style}}"
+    cleared = "" if score["clear_rate"] is None else f", {score['clear_rate']:.0%} cleared"
+    others = ", ".join(f"{name} {mean:{style}}" for name, mean in references.items())
+    return f"{env_id}: return {score['return_mean']:{style}}{error}{cleared} ({others})"
 
 
-class Film:
-    """Its `watch` keeps the frames of the first few episodes of an evaluation, and tells another watcher too."""
+# -------------------------------------------------------------------------------------------------------------- Filming
 
-    LONGEST = 500  # frames of one episode
+LONGEST_FILM = 500  # frames of one episode
 
-    def __init__(self, env_id: str, other: Watcher | None = None) -> None:
-        self.env_id, self.other = env_id, other
-        self.episodes: list[list[np.ndarray]] = []
-        self.rolling: list[list[np.ndarray]] = []  # those still being played, which are the first rows of each step
 
-    def watch(self, before: np.ndarray, after: np.ndarray, done: np.ndarray) -> None:
-        if not self.episodes:
-            self.episodes = self.rolling = [[frame.copy()] for frame in before[: game_for(self.env_id).filmed]]
-        for row, episode in enumerate(self.rolling):
-            episode += [after[row].copy()] * (3 if done[row] else 1)  # the end lingers
-            del episode[self.LONGEST :]
-        self.rolling = [episode for row, episode in enumerate(self.rolling) if not done[row]]
-        if self.other:
-            self.other(before, after, done)
-
-    def save(self, gif: str | Path, view: Callable[[np.ndarray], Info] | None = None) -> None:
-        """`view` turns the frames into the arguments of `draw_view`, for a second file beside the first."""
-        reel = [frame for episode in self.episodes for frame in episode]
-        save_gif(reel, gif)
-        if view:
-            pictures = draw_view(self.env_id, np.stack(reel), **view(np.stack(reel)))
-            save_gif(pictures, Path(gif).with_stem(f"{Path(gif).stem}-view"), scale=1)
+def save_films(env_id: str, frames: np.ndarray, gif: Path, view: Callable[[np.ndarray], Info] | None) -> None:
+    save_gif(list(frames), gif)
+    if view:
+        save_gif(draw_view(env_id, frames, **view(frames)), gif.with_stem(f"{gif.stem}-view"), scale=1)
 
 
 def draw_view(
@@ -1132,26 +746,22 @@ def draw_view(
 
     Each head gets a panel with the player's row of attention, or the mean row in a game whose player is unknown.
     """
-    game = game_for(env_id)
-    looks = game.attention(frames, attention)
+    players_pixel, across = game_for(env_id).players_pixel, math.isqrt(attention.shape[2])
+    places = np.minimum(np.arange(FRAME_SHAPE[0]) // (FRAME_SHAPE[0] // across), across - 1)
+    cell_at = across * places[:, None] + places  # (64, 64): each pixel's cell
     hues = [ImageColor.getrgb(f"hsv({360 * c // (len(names) - 1)},90%,100%)") for c in range(len(names) - 1)]
     colours = np.array([(0, 0, 0), *hues])
-    legend = list(zip(names[1:], hues, strict=True)) if category is not None else []
-
-    def enlarged(cells: np.ndarray) -> np.ndarray:  # (cells, channels) -> (64, 64, channels)
-        across = math.isqrt(len(cells))
-        places = np.minimum(np.arange(FRAME_SHAPE[0]) // (FRAME_SHAPE[0] // across), across - 1)
-        return cells.reshape(across, across, -1)[places][:, places]
-
     pictures = []
     for t, frame in enumerate(frames):
         panels = {"frame": frame}
         if category is not None:
-            panels["detected categories"] = 0.35 * frame + 0.65 * enlarged(colours[category[t]])
-        for head, weights in enumerate(looks[t], 1):
-            light = enlarged(weights) ** 0.5  # the root keeps an even spread visible
-            panels[f"{game.whose_attention} attention, head {head}"] = (0.25 + 0.75 * light) * frame + 60 * light
-        pictures.append(_lay_out(panels, legend))
+            panels["detected categories"] = 0.35 * frame + 0.65 * colours[category[t, cell_at]]
+        looks = attention[t, :, cell_at[*players_pixel(frame)]] if players_pixel else attention[t].mean(1)
+        for head, weights in enumerate(looks, 1):
+            light = weights[cell_at, None] ** 0.5  # the root keeps an even spread visible
+            whose = "player's" if players_pixel else "mean"
+            panels[f"{whose} attention, head {head}"] = (0.25 + 0.75 * light) * frame + 60 * light
+        pictures.append(_lay_out(panels, list(zip(names[1:], hues, strict=True))))
     return pictures
 
 
@@ -1174,111 +784,3 @@ def save_gif(frames: Sequence[np.ndarray], path: str | Path, scale: int = 4) -> 
     images = [Image.fromarray(frame.repeat(scale, 0).repeat(scale, 1)) for frame in frames]
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     images[0].save(path, format="GIF", save_all=True, append_images=images[1:], duration=200, loop=0)
-
-
-# ------------------------------------------------------------------------------------------------- 8. Training episodes
-
-
-class Episodes:
-    """Plays the episodes of a training run and keeps their statistics, in memory that does not grow with the run."""
-
-    CURVE_POINTS = 50
-    PATIENCE = 20_000  # steps without any reward, after which it says so
-
-    def __init__(
-        self,
-        env_id: str,
-        num_envs: int,
-        total_steps: int,
-        seed: int,
-        stats_file: Path | None = None,
-        workers: bool = False,
-    ) -> None:
-        self.env_id, self.envs = env_id, make_envs(env_id, num_envs, workers)
-        self.total_steps, self.seed, self.stats_file = total_steps, seed, stats_file
-        self.achievements = Achievements(stats_file) if game_for(env_id).has_achievements else None
-        self.window = max(1, min(1_000_000, total_steps // 10))  # the paper's final window is 1M of 25M steps
-        self.steps, self.rewarded = 0, False
-        self.under_way = False  # until the episodes are under way, `reset` must come before `step`
-        self.running = np.zeros((num_envs, 2))  # return and length so far
-        self.bins = np.zeros((self.CURVE_POINTS, 2))  # episodes and summed return, by the step at which they ended
-        self.recent: list[list[float]] = []
-
-    def reset(self) -> np.ndarray:
-        """Start new episodes: after a resume, other ones than the run began with."""
-        self.running[:], self.under_way = 0, True
-        return self.envs.reset(seed=self.seed + (self.steps << 64))[0]
-
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
-        frames, rewards, terminated, truncated, info = self.envs.step(actions)
-        self.steps += len(actions)
-        self.rewarded = self.rewarded or bool(rewards.any())
-        if not self.rewarded and self.steps >= min(self.PATIENCE, self.total_steps):
-            warn(f"{self.env_id} has paid no reward yet, so there is nothing to learn from: is it too hard to explore?")
-        self.running[:, 0] += _own_scores(rewards, info)
-        self.running[:, 1] += 1
-        for i in np.flatnonzero(terminated | truncated):
-            total, length = self.running[i].tolist()
-            self.running[i] = 0
-            self.recent.append([total, length])
-            self.bins[(min(self.steps, self.total_steps) - 1) * self.CURVE_POINTS // self.total_steps] += 1, total
-            if self.achievements:
-                in_window = self.steps > self.total_steps - self.window
-                self.achievements.add(total, int(length), info["final_info"]["achievements"][i], in_window)
-        return frames, rewards, terminated, truncated, info
-
-    def scalars(self) -> dict[str, float]:
-        """TensorBoard tags and values: means over the episodes that ended since the last call, and Crafter's rates."""
-        if not self.recent:
-            return {}
-        total, length = np.mean(self.recent, 0).tolist()
-        self.recent = []
-        scalars = {"charts/episodic_return": total, "charts/episodic_length": length}
-        return scalars | (self.achievements.scalars() if self.achievements else {})
-
-    def summary(self) -> Info:
-        """For result.json: `curve`, a list of [step, mean return], and for Crafter its scores."""
-        ends = [(i + 1) * self.total_steps // self.CURVE_POINTS for i in range(self.CURVE_POINTS)]
-        means = {end: total / n for end, (n, total) in zip(ends, self.bins.tolist(), strict=True) if n}
-        summary: Info = {
-            "curve": [[end, round(x, 4) if abs(x) >= 0.1 else float(f"{x:.4g}")] for end, x in means.items()]
-        }
-        if not self.rewarded:
-            summary["never_rewarded"] = True
-        if self.achievements:
-            steps = dict(zip(Achievements.SPANS, (self.total_steps, self.window), strict=True))
-            summary["crafter"] = {span: {"steps": steps[span], **x} for span, x in self.achievements.summary().items()}
-        return summary
-
-    def state_dict(self) -> Info:
-        """Plain values only. Hunter's and Crafter's open episodes are among them; other games' cannot be saved."""
-        state: Info = {name: getattr(self, name).tolist() for name in ("running", "bins", "totals")}
-        state |= {"steps": self.steps, "rewarded": self.rewarded}
-        if isinstance(self.envs, HunterVectorEnv):
-            state |= self.envs.state_dict()
-        elif game_for(self.env_id).replayable and self.under_way:
-            state["progress"] = list(self.envs.get_attr("progress"))  # type: ignore[attr-defined]
-        return state
-
-    def load_state_dict(self, state: Info) -> None:
-        self.steps = state["steps"]
-        self.running[:], self.bins[:], self.totals[:] = state["running"], state["bins"], state["totals"]
-        self.rewarded = state.get("rewarded", bool(self.bins[:, 1].any() or self.running[:, 0].any()))
-        if isinstance(self.envs, HunterVectorEnv):
-            self.envs.load_state_dict(state)
-            self.under_way = self.steps > 0
-        elif "progress" in state and self.steps:
-            self.envs.set_attr("progress", state["progress"])  # type: ignore[attr-defined]
-            self.under_way = True
-
-    def close(self) -> None:
-        self.envs.close()
-
-    @property
-    def totals(self) -> np.ndarray:
-        """Those of `Achievements`: zeros in a game that has none."""
-        return (self.achievements or Achievements(None)).totals
-
-    @property
-    def crafter(self) -> bool:
-        return self.achievements is not None

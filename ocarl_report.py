@@ -2,7 +2,6 @@
 
     python ocarl_report.py runs --out runs/report
     python ocarl_report.py runs --against ent-coef
-    python ocarl_report.py results/quick results/ablations results/paper results/crafter results/focus --out docs/report
 
 Runs are averaged only if they differ in nothing but the seed. Each game, preset and number of steps gets a section,
 with those of the paper's tables and figures for which it has runs.
@@ -10,13 +9,14 @@ with those of the paper's tables and figures for which it has runs.
 
 import csv
 import functools
+import importlib
 import json
 import math
 import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,18 +31,25 @@ from scipy import stats
 
 import hunter_env
 
+# An installed wheel has tools/ under another name.
+claims = importlib.import_module(f"{'ocarl_' if Path(__file__).with_name('ocarl_tools').exists() else ''}tools.claims")
+
 FORMAT = 1  # the newest result.json that this script reads
 METHODS = {"focus_dreamer": "FOCUS", "ocarl_ppo": "OCARL", "rrl_ppo": "RRL", "smorl_ppo": "SMORL", "cnn_ppo": "PPO"}
-METHODS |= {"crafter_random": "Random"}
+METHODS |= {"focus_continuous": "FOCUS", "random_play": "Random"}
+WORLD_METHODS = {"focus": "FOCUS", "dreamer": "Dreamer", "random": "FOCUS exploring at random"}
 ROBOT_METHODS = {"focus": "FOCUS", "apt": "APT", "random": "Random exploration", "scratch": "From scratch"}
-COLOURS = {"OCARL": "#d55e00", "RRL": "#0072b2", "SMORL": "#009e73", "PPO": "#8c510a", "Random": "#777777"}
+COLOURS = {"OCARL": "#d55e00", "RRL": "#0072b2", "SMORL": "#009e73", "PPO": "#000000", "Random": "#999999"}
 COLOURS |= {"OCARL without OCAP": "#cc79a7", "OCARL without OCMR": "#56b4e9"}
-SPARE_COLOURS: tuple[str, ...] = ("#6a3d9a", "#e69f00", "#17becf", "#e7298a", "#66a61e", "#000000")
+SPARE_COLOURS: tuple[str, ...] = ("#6a3d9a", "#e69f00", "#17becf", "#e7298a", "#66a61e", "#8c510a")
 SPARE_COLOURS += tuple(to_hex(colour) for colour in matplotlib.colormaps["tab20b"](range(20)))
-TEST_TASK = "Hunter-Z4C4-v0"
-FREE: tuple[str, ...] = ("env_id", "seed", "device", "run_dir", "save_every", "eval_", "capture_video")  # not settings
-FREE += ("disable_module", "track", "wandb_", "trust_detector", "init_from", "env_workers", "preset_")
-NAMED = ("ocap", "ocmr", "drop_prob", "method", "masks", "exp_name", "greedy")  # settings that a label spells out
+TEST_TASK, CRAFTER = "Hunter-Z4C4-v0", "Crafter-v0"
+# A result's `defaults` name its settings. In one that has no `game_code` yet, they are all flags but these.
+OLD_FREE = "device env_workers run_dir preset_values track wandb_project_name wandb_entity save_every".split()
+OLD_FREE += "eval_every eval_env_ids eval_episodes eval_only capture_video trust_detector disable_module".split()
+APART = ("env_id", "seed", "init_from", "pretrained")  # settings that make a column, a repeat or an origin
+NAMED = ("ocap", "ocmr", "drop_prob", "method", "masks", "exp_name", "greedy")  # settings that a name spells out
+IN_HEADING = ("preset", "total_timesteps")
 EXPLORING = ("explore", "reward_gradient", "mask_particles", "explorer_gamma", "explorer_lambda")  # an explorer's
 NO_EXPLORER = ("random", "scratch", "dreamer")  # methods on which those have no effect
 IQM_SEEDS = 10  # with fewer seeds a task, the bootstrap's 95% interval is too narrow
@@ -55,6 +62,7 @@ class Args:
     folders: tyro.conf.Positional[tuple[Path, ...]] = (Path("runs"),)  # where to look for runs, at any depth
     out: Path = Path("runs/report")  # the folder for report.md, its figures, runs.csv and curves.csv
     against: str | None = None  # also plot the final return against this numeric flag, such as ent-coef
+    trust_code: bool = False  # average runs although their scripts or games differ in their code
 
 
 # --------------------------------------------------------------------------------------------------------- Reading runs
@@ -66,24 +74,44 @@ class Run:
 
     path: Path
     result: dict[str, Any]
-    label: str = ""
+    trust_code: bool = False
 
     def __post_init__(self) -> None:
-        self.script, self.args = self.result["script"], self.result["args"]
-        self.task, self.seed, self.steps = self.args["env_id"], self.args["seed"], self.result["steps"]
-        asked = self.args.get("total_timesteps", 0)
-        rollout = self.args.get("num_envs", 1) * self.args.get("num_steps", 1)
-        if 0 <= asked - self.steps < rollout:  # methods round the same budget down differently
-            self.steps = asked
-        self.settings = {name: x for name, x in self.args.items() if not name.startswith(FREE)}
-        self.settings |= {"masks": self.result.get("masks"), "detector_id": self.result.get("detector_id")}
-        if isinstance(self.settings.get("pretrained"), bool):  # in a PPO script it only says where the checkpoint is
-            del self.settings["pretrained"]
-        self.origin = self.result.get("started_from")  # of a fine-tuned run
-        self.settings["origin"] = self.origin and f"{self.origin['steps']} steps of {self.origin['settings']}"
-        self.question = bool(self.args.get("eval_only"))  # not a training run, but an evaluation of one
+        self.args, self.question = self.result["args"], bool(self.result["args"].get("eval_only"))
+        self.script = {"crafter_random": "random_play"}.get(self.result["script"], self.result["script"])
+        self.task, self.seed = hunter_env.canonical_id(self.args["env_id"]), self.args["seed"]
+        for key in ("eval", "eval_curves"):
+            self.result[key] = {hunter_env.canonical_id(task): x for task, x in self.result.get(key, {}).items()}
+        self.steps = self.result["steps"]
+        self.budget = self.args.get("total_timesteps", self.steps)
+        if 0 <= self.budget - self.steps < self.args.get("num_envs", 1) * self.args.get("num_steps", 1):
+            self.steps = self.budget  # methods round the same budget down differently
+
+        self.origin = self.get("started_from")  # of a fine-tuned run
+        if not self.origin and isinstance(source := self.args.get("pretrained"), str):  # FOCUS once kept only its path
+            self.origin = {"env_id": source, "steps": "some", "settings": source}
+        self.edition = "v1" if self.trust_code else hunter_env.version(self.get("game_code"))
+        self.settings = self.read_settings()
         self.ablated = not (self.args.get("ocap", True) and self.args.get("ocmr", True))
-        self.dropped = self.args.get("drop_prob", 0)
+        self.dropped = self.settings.get("drop_prob", 0)
+        self.name = self.label = self.read_name()
+        self.off_preset: list[str] = []
+
+    def read_settings(self) -> dict[str, Any]:
+        """All that must be equal for two runs to be averaged."""
+        names = self.result["defaults"] if "game_code" in self.result else self.args.keys() - OLD_FREE
+        flags = self.args | (self.get("trained_with") or {})
+        settings = {name: x for name, x in flags.items() if name in names and name not in self.left_out()}
+        return settings | {
+            "greedy": bool(self.args.get("greedy")),
+            "masks": self.get("masks"),
+            "detector_id": self.get("detector_id"),
+            "origin": self.origin and f"{self.origin['steps']} steps of {self.origin['settings']}",
+            "code": "v1" if self.trust_code else hunter_env.version(self.get("code")),
+        }
+
+    def left_out(self) -> tuple[str, ...]:
+        return APART + EXPLORING if self.args.get("method") in NO_EXPLORER else APART
 
     def get(self, *keys: str) -> Any:
         """What lies under these keys of the result, or None."""
@@ -99,17 +127,28 @@ class Run:
         """Step -> return, in training or in the evaluations on a task."""
         return dict((self.get("eval_curves", tested_on) if tested_on else self.get("curve")) or ())
 
-    def follows_preset(self) -> bool:
-        """Whether every setting that its name leaves out is its preset's. Results from commit 5060b85 do not say."""
-        usual = (self.get("defaults") or {}) | (self.args.get("preset_values") or {})
-        ours = {name: x for name, x in self.settings.items() if name not in (*NAMED, "preset", "total_timesteps")}
-        return bool(usual) and all(usual.get(name, x) == x for name, x in ours.items())
+    def training_mean(self) -> float | None:
+        return float(np.mean(list(self.curve().values()))) if self.curve() else None
 
-    def name(self) -> str:
-        name = {"dreamer": "Dreamer", "random": "FOCUS exploring at random"}.get(self.args.get("method"))
-        if self.script == "focus_continuous":
-            name = ROBOT_METHODS[self.args["method"]]
-        name = name or METHODS.get(self.script, self.script)
+    def preset(self) -> dict[str, Any]:
+        """The settings of its preset when it began. The first results do not say."""
+        values = self.args.get("preset_values")
+        return {} if values is None else (self.get("defaults") or {}) | values
+
+    def departures(self) -> list[str]:
+        """What keeps it out of a verdict. bfloat16 only rounds differently."""
+        return [name for name in self.off_preset if name != "bfloat16"]
+
+    def never_met(self, task: str) -> bool:
+        """Whether no episode of a Hunter task can have trained it or its ancestors. None is an unknown ancestor."""
+        met = [self.task, *(self.origin.get("tasks", [None]) if self.origin else ())]
+        boards = [board for x in met if x and hunter_env.is_hunter(x) for board in hunter_env.hunter_tasks(x)]
+        return all(met) and not set(hunter_env.hunter_tasks(task)) & set(boards)
+
+    def read_name(self) -> str:
+        method = self.args.get("method")
+        ours = {"focus_dreamer": WORLD_METHODS, "focus_continuous": ROBOT_METHODS}.get(self.script, {})
+        name = ours.get(method) or METHODS.get(self.script, self.script) + (f", {method}" if method else "")
         if name.startswith("_"):  # which a legend would leave out
             name = f"'{name}'"
         name += "".join(f" without {part.upper()}" for part in ("ocap", "ocmr") if not self.args.get(part, True))
@@ -122,10 +161,14 @@ class Run:
             name += ", greedy"
         if self.dropped:
             name += f", p = {self.dropped:g}"
+        if self.args.get("pretrained") is True:
+            name += ", shipped"
+        if self.args.get("drop_prob", 0) != self.dropped:
+            name += f", tested with p = {self.args['drop_prob']:g}"
         return name
 
 
-def read_run(path: Path) -> Run | None:
+def read_run(path: Path, trust_code: bool = False) -> Run | None:
     """A checked run, or None for a detector's. Raises ValueError, with the reason, for a file that cannot be used."""
 
     def refuse(constant: str) -> None:
@@ -135,10 +178,11 @@ def read_run(path: Path) -> Run | None:
         result = json.loads(path.read_bytes(), parse_constant=refuse)
         if result["format"] > FORMAT:
             raise ValueError(f"it has format {result['format']}, newer than this script's {FORMAT}")
-        if result["script"] == "space_pretrain":
+        if result["script"] == "space_pretrain" or "clusters" in result:
             return None
-        run = Run(path, result)
-        hunter_env.canonical_id(run.task)
+        if not result["eval"]:
+            raise LookupError
+        run = Run(path, result, trust_code)
         curves = [] if run.question else [result["curve"], *result.get("eval_curves", {}).values()]
         curves += result.get("measure_curves", {}).values()
         numbers = [run.seed, run.steps, run.dropped, *(score["return_mean"] for score in result["eval"].values())]
@@ -147,7 +191,7 @@ def read_run(path: Path) -> Run | None:
         for span in result.get("crafter", {}).values():
             if span["episodes"]:
                 numbers += [span["return_mean"], span["score"], *span["success_rates"].values()]
-        if not all(type(x) in (int, float) for x in numbers) or not run.name():
+        if not all(type(x) in (int, float) for x in numbers):
             raise TypeError
     except (json.JSONDecodeError, UnicodeError, AttributeError, LookupError, TypeError):
         raise ValueError("it is cut short, damaged or not a result of this project") from None
@@ -171,8 +215,8 @@ def run_folders(tops: Sequence[Path]) -> list[Path]:
     return sorted(found)
 
 
-def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
-    """The runs under these folders, and a line for each that is unfinished or damaged."""
+def find_runs(folders: Sequence[Path], trust_code: bool = False) -> tuple[list[Run], list[str]]:
+    """The runs under these folders, and a line for each thing that is left out."""
     runs: list[Run] = []
     notes = []
     for folder in run_folders(folders):
@@ -180,10 +224,36 @@ def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
             notes.append(f"{code(folder)} is unfinished: it has no result.json.")
             continue
         try:
-            runs += filter(None, [read_run(folder / "result.json")])
+            runs += filter(None, [read_run(folder / "result.json", trust_code)])
         except ValueError as error:
             notes.append(f"{code(folder / 'result.json')} cannot be used: {error}.")
-    return runs, notes
+    for run in runs:
+        for task in [task for task, score in run.result["eval"].items() if score.get("cut_episodes")]:
+            notes.append(f"{code(run.path)} has no return on {code(task)}: its evaluation cut episodes short.")
+            del run.result["eval"][task]
+            run.result["eval_curves"].pop(task, None)
+    fill_in_settings(runs)
+    return without_stale_evaluations(runs, notes), notes
+
+
+def without_stale_evaluations(runs: list[Run], notes: list[str]) -> list[Run]:
+    """An evaluation counts if it played a finished agent, and not one that a new training has replaced."""
+
+    def training(run: Run) -> str:
+        settings = {name: x for name, x in run.settings.items() if name not in ("code", "greedy", "detector_id")}
+        return repr((run.script, run.task, run.seed, sorted(settings.items()), run.args.get("pretrained") is True))
+
+    trained = group((run for run in runs if not run.question), training)
+    kept = []
+    for run in runs:
+        weights = {other.get("weights_id") for other in trained.get(training(run), ())} if run.question else set()
+        if run.question and run.steps != run.budget:
+            notes.append(f"{code(run.path)} evaluates an unfinished agent, at step {run.steps:,}.")
+        elif weights and not weights & {None, run.get("weights_id")}:
+            notes.append(f"{code(run.path)} evaluates other weights than its run now has.")
+        else:
+            kept.append(run)
+    return kept
 
 
 def fill_in_settings(runs: list[Run]) -> None:
@@ -191,48 +261,61 @@ def fill_in_settings(runs: list[Run]) -> None:
     for ours in group(runs, lambda run: run.script).values():
         defaults = {name: x for run in ours for name, x in (run.get("defaults") or {}).items()}
         for run in ours:
-            run.settings |= {
-                name: x for name, x in defaults.items() if name not in run.args and not name.startswith(FREE)
-            }
-    for ours in group(runs, lambda run: (run.script, run.args.get("detector"))).values():
+            run.settings |= {name: x for name, x in defaults.items() if name not in (*run.args, *run.left_out())}
+    for ours in group(runs, lambda run: (run.script, hunter_env.game_of(run.task), run.args.get("detector"))).values():
         if len(known := {run.settings["detector_id"] for run in ours} - {None}) == 1:
             for run in ours:
                 run.settings["detector_id"] = next(iter(known))
+    for (_, detector_id), ours in group(runs, lambda run: (run.script, run.settings["detector_id"])).items():
+        path = min((run.args.get("detector") for run in ours), key=bool)
+        for run in ours if detector_id else ():  # a detector is known by its weights, wherever it lay
+            run.settings["detector"] = path
 
 
-def label_of(run: Run, runs: list[Run]) -> str:
-    """Its name, with every setting on which runs of its script disagree."""
-    others = [other.settings for other in runs if other.script == run.script]
-    namesakes = [other.settings for other in runs if other.name() == run.name()]
-    peers = {  # these matter only between runs that have nothing else to tell them apart
-        "detector": namesakes if run.get("masks") else others,
-        "detector_id": [x for x in namesakes if x.get("detector") == run.settings.get("detector")],
-        "origin": namesakes,
-    }
-    method = run.settings.get("method")
-    same_explorer = [] if method in NO_EXPLORER else [x for x in others if x.get("method") == method]
-    peers |= {name: same_explorer for name in EXPLORING}
-    differing = [
-        f"{name}={value}"
-        for name, value in run.settings.items()
-        if name not in NAMED and any(x.get(name) != value for x in peers.get(name, others))
-    ]
-    return f"{run.name()} ({', '.join(differing)})" if differing else run.name()
+def varying(runs: list[Run]) -> set[str]:
+    """The settings on which these runs disagree."""
+    names = {name for run in runs for name in run.settings}
+    return {name for name in names if len({repr(run.settings.get(name)) for run in runs}) > 1}
+
+
+def find_departures(runs: list[Run]) -> None:
+    """For the runs of one script and preset. A value follows the preset if any of them knew it as the preset's."""
+    usual = defaultdict(set)
+    for run in runs:
+        for name, value in run.preset().items():
+            usual[name].add(repr(value))
+    for run in runs:
+        ours = {name: x for name, x in run.settings.items() if name not in NAMED + IN_HEADING and name in usual}
+        run.off_preset = [name for name, x in ours.items() if repr(x) not in usual[name] and x != "shipped"]
+        if run.script in METHODS and not re.fullmatch(r"v\d+", run.settings["code"]):
+            run.off_preset.append("code")
+
+
+def give_labels(runs: list[Run]) -> None:
+    """Each run's name, with the settings that are off its preset or on which its script's runs disagree."""
+    for ours in group(runs, lambda run: (run.script, run.args.get("preset"))).values():
+        find_departures(ours)
+    for ours in group(runs, lambda run: (run.script, run.args.get("method"))).values():
+        anywhere = varying(ours) - {"detector", "detector_id", "origin"}
+        for namesakes in group(ours, lambda run: run.name).values():
+            shown = anywhere | varying(namesakes) - {"detector_id"}
+            for alike in group(namesakes, lambda run: run.settings.get("detector")).values():
+                differing = (shown | varying(alike)) - set(NAMED)
+                for run in alike:
+                    parts = [f"{name}={x}" for name, x in run.settings.items() if name in (*differing, *run.off_preset)]
+                    run.label = f"{run.name} ({', '.join(parts)})" if parts else run.name
 
 
 def label_runs(runs: list[Run], notes: list[str]) -> list[Run]:
     """Label a section's runs, and drop repeats of a seed."""
-    fill_in_settings(runs)
+    give_labels(runs)
     kept: dict[tuple[Any, ...], Run] = {}
     for run in runs:
-        run.label = label_of(run, runs)
         asked = (run.args.get("disable_module"), *run.result["eval"]) if run.question else None
         if (first := kept.setdefault((run.label, run.task, run.seed, asked), run)) is not run:
-            notes.append(
-                f"{code(run.path)} repeats the settings and seed of {code(first.path)}, and is not counted again."
-            )
-    order = [*METHODS, *sorted({run.script for run in runs})]
-    return sorted(kept.values(), key=lambda run: (order.index(run.script), run.label, run.seed))
+            notes.append(f"{code(run.path)} repeats the settings and seed of {code(first.path)}, and counts once.")
+    order = {script: place for place, script in enumerate(METHODS)}
+    return sorted(kept.values(), key=lambda run: (order.get(run.script, len(order)), run.label, run.seed))
 
 
 def group(runs: Iterable[Run], key: Callable[[Run], Any] = lambda run: run.label) -> dict[Any, list[Run]]:
@@ -254,17 +337,26 @@ class Protocol(NamedTuple):
     game: str
     preset: str
     steps: int
+    edition: str  # the version of an edited game, or of one that the runs have in several
 
 
-def by_protocol(runs: Iterable[Run]) -> dict[Protocol, list[Run]]:
-    """Hunter first, and longer runs before shorter. Random play has no preset, and so joins those that there are."""
-    groups = group(runs, lambda run: Protocol(hunter_env.game_of(run.task), str(run.args.get("preset", "")), run.steps))
+def by_protocol(runs: list[Run]) -> dict[Protocol, list[Run]]:
+    """Hunter first, and larger comparisons before smaller. Random play has no preset, and joins those there are."""
+    editions = {task: {run.edition for run in ours} for task, ours in by_task(runs).items()}
+
+    def protocol_of(run: Run) -> Protocol:
+        game = hunter_env.game_of(run.task)
+        is_in_doubt = game in ("Hunter", "Crafter") or len(editions[run.task]) > 1
+        edition = run.edition if is_in_doubt and run.edition != "v1" else ""
+        return Protocol(game, str(run.args.get("preset", "")), run.steps, edition)
+
+    groups = group(runs, protocol_of)
     for bare in [protocol for protocol in groups if not protocol.preset]:
         if hosts := [protocol for protocol in groups if protocol.preset and protocol._replace(preset="") == bare]:
             guests = groups.pop(bare)
             for host in hosts:
                 groups[host] += guests
-    order = sorted(groups, key=lambda x: (x.game != "Hunter", x.game, -x.steps, x.preset))
+    order = sorted(groups, key=lambda x: (x.game != "Hunter", x.game, -len(groups[x]), -x.steps, x))
     return {protocol: groups[protocol] for protocol in order}
 
 
@@ -301,16 +393,12 @@ def interquartile_mean(tasks: Sequence[Sequence[float]]) -> tuple[float, float, 
 
 @functools.cache
 def references(task: str) -> dict[str, float]:
-    """The returns of Hunter's reference policies; nothing for other games."""
-    return hunter_env.reference_returns(task, 4000) if hunter_env.is_hunter(task) else {}
+    """The returns of the reference policies in today's Hunter."""
+    return hunter_env.reference_returns(task, 4000)
 
 
-def normalised(score: float, task: str) -> float:
-    return (score - references(task)["random"]) / (references(task)["scripted"] - references(task)["random"])
-
-
-def training_mean(run: Run) -> float | None:
-    return float(np.mean([value for _, value in run.result["curve"]])) if run.result["curve"] else None
+def normalised(score: float, references: dict[str, float]) -> float:
+    return (score - references["random"]) / (references["scripted"] - references["random"])
 
 
 # --------------------------------------------------------------------------------------------------- Tables and figures
@@ -326,6 +414,10 @@ def code(text: Any) -> str:
     return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text}`"
 
 
+def anchor(heading: str) -> str:
+    return re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
+
+
 class Markup(str):
     """A cell that is Markdown already."""
 
@@ -337,15 +429,26 @@ def short(task: str) -> str:
 class Section:
     """The Markdown and figures of the runs that share a game, a preset and a number of steps."""
 
-    def __init__(self, game: str, preset: str, steps: int, runs: list[Run]) -> None:
-        self.stem, self.runs = (
-            f"{hunter_env.distinct_name(game)}-{hunter_env.distinct_name(preset)}-{steps}".lower(),
-            runs,
-        )
-        self.lines = [f"## {plain(game)}, {plain(preset)} preset, {steps:,} steps", ""]
+    def __init__(self, protocol: Protocol, runs: list[Run]) -> None:
+        game, preset, steps, edition = protocol
+        parts = filter(None, (game, edition, preset or "no", str(steps)))
+        self.stem, self.runs = "-".join(map(hunter_env.distinct_name, parts)).lower(), runs
+        self.title = plain(f"{game}{edition and f' in version {edition}'}, {preset or 'no'} preset, {steps:,} steps")
+        self.lines: list[str] = []
+        self.references = functools.cache(self.find_references)
         self.figures: dict[str, Figure] = {}
         spare = [label for label in group(run for run in runs if not run.dropped) if label not in COLOURS]
         self.colours = COLOURS | {label: SPARE_COLOURS[i % len(SPARE_COLOURS)] for i, label in enumerate(spare)}
+
+    def find_references(self, task: str) -> dict[str, float]:
+        """Those of the game that these runs played: today's Hunter if it is the same, else the mean of their own."""
+        first = self.runs[0]
+        if hunter_env.is_hunter(task) and (
+            first.trust_code or first.edition == hunter_env.version(hunter_env.game_code(task))
+        ):
+            return references(task)
+        found = [x for run in self.runs if (x := run.get("references", task))]
+        return {name: float(np.mean([x[name] for x in found])) for name in found[0]} if found else {}
 
     def text(self, *paragraphs: str) -> None:
         self.lines += [line for paragraph in paragraphs for line in (paragraph, "")]
@@ -363,8 +466,9 @@ class Section:
             for label, ours in group(runs).items()
         ]
         if tested_on is not None:
-            for name in references(runs[0].task):
-                rows.append([Markup(f"*{name}*"), *(f"{references(tested_on or task)[name]:.2f}" for task in tasks)])
+            columns = [self.references(tested_on or task) for task in tasks]
+            for name in dict.fromkeys(name for column in columns for name in column):
+                rows.append([Markup(f"*{name}*"), *(summary([column.get(name)]) for column in columns)])
         self.table(["Trained on", *map(short, tasks)], rows)
 
     def panels(self, name: str, caption: str, count: int, size: tuple[float, float] = (3.3, 3.1)) -> list[Axes]:
@@ -397,7 +501,7 @@ class Section:
             axes.plot(steps, values.mean(0), color=colour, linewidth=1.8, label=label)
             if len(curves) > 2:
                 bands.append((steps, values.mean(0), half_interval(values), colour))
-        draw_references(axes, task)
+        draw_references(axes, self.references(task))
         axes.set_ylim(axes.get_ylim())  # the band of a few seeds can be wider than the game's whole range
         for steps, mean, half, colour in bands:
             axes.fill_between(steps, mean - half, mean + half, color=colour, alpha=0.12, linewidth=0)
@@ -406,8 +510,8 @@ class Section:
         axes.locator_params("x", nbins=5)
 
 
-def draw_references(axes: Axes, task: str) -> None:
-    for (name, value), style in zip(references(task).items(), (":", "-.", "--"), strict=False):
+def draw_references(axes: Axes, returns: dict[str, float]) -> None:
+    for (name, value), style in zip(returns.items(), (":", "-.", "--"), strict=False):
         axes.axhline(value, color="0.35", linestyle=style, linewidth=0.9, label=name)
 
 
@@ -444,14 +548,9 @@ def describe(section: Section) -> None:
     }
     count = sum(not run.question for run in section.runs)
     section.text(f"Runs: {count}. Seeds: {', '.join(map(str, seeds))}. Hardware: {'; '.join(sorted(machines))}.")
-    for label, runs in group(run for run in section.runs if not run.question).items():
-        if len(versions := {run.get("code") for run in runs} - {None}) > 1:
-            section.text(plain(f"{label} mixes {len(versions)} versions of its script. --exp-name keeps them apart."))
     for label, runs in group(section.runs).items():
         if count := sum(bool(run.get("never_rewarded")) for run in runs):
             section.text(plain(f"{count} run(s) of {label} never saw a reward in training."))
-        if count := sum(score.get("cut_episodes", 0) for run in runs for score in run.result["eval"].values()):
-            section.text(plain(f"{count} evaluation episode(s) of {label} were cut short: later rewards are missing."))
 
 
 def comparison(section: Section, runs: list[Run]) -> None:
@@ -461,8 +560,8 @@ def comparison(section: Section, runs: list[Run]) -> None:
     section.text("The final policy's return on fresh episodes of its training task:")
     section.task_table(runs, Run.score)
     section.text("The mean of the training curve, which is higher for a method that learns sooner:")
-    section.task_table(runs, training_mean, tested_on=None)
-    if hunter:
+    section.task_table(runs, Run.training_mean, tested_on=None)
+    if all("scripted" in section.references(task) for task in by_task(runs)):
         over_all_tasks(section, runs)
 
 
@@ -471,7 +570,10 @@ def over_all_tasks(section: Section, runs: list[Run]) -> None:
     rows, tasks = [], by_task(runs)
     for label, ours in group(run for run in runs if run.score() is not None).items():
         if 1 < len(tasks) == len(by_task(ours)):
-            scores = [[normalised(run.score() or 0, task) for run in seeds] for task, seeds in by_task(ours).items()]
+            scores = [
+                [normalised(x.score() or 0, section.references(x.task)) for x in seeds]
+                for seeds in by_task(ours).values()
+            ]
             count = min(map(len, scores))  # a task with more seeds must not weigh more
             scores = [seeds[:count] for seeds in scores]
             middle, low, high = interquartile_mean(scores)
@@ -486,8 +588,7 @@ def over_all_tasks(section: Section, runs: list[Run]) -> None:
 
 
 def transfer(section: Section, runs: list[Run], name: str, title: str) -> None:
-    runs = [run for run in runs if TEST_TASK not in (run.task, run.get("started_from", "env_id"))]
-    if runs := [run for run in runs if run.score(TEST_TASK) is not None]:
+    if runs := [run for run in runs if run.score(TEST_TASK) is not None and run.never_met(TEST_TASK)]:
         section.text(f"### {title}")
         section.curves(name, title, runs, tested_on=TEST_TASK)
         section.text(f"The final policy's return on {short(TEST_TASK)}, which it never saw:")
@@ -498,9 +599,8 @@ def dropped_objects(section: Section, runs: list[Run]) -> None:
     """Fig. 6. Runs form one line if their labels differ in p alone."""
     tasks = by_task(run for run in runs if run.dropped and run.score() is not None)
     section.text("### Dropped objects (Fig. 6)")
-    runs = [
-        run for run in runs if run.task in tasks and run.script in ("ocarl_ppo", "rrl_ppo") and run.score() is not None
-    ]
+    scripts = {"rrl_ppo", *(run.script for run in runs if run.dropped)}
+    runs = [run for run in runs if run.task in tasks and run.script in scripts and run.score() is not None]
     for axes, task in zip(section.panels("dropped", "Return as objects are dropped", len(tasks)), tasks, strict=True):
         for label, line in group(by_task(runs)[task], lambda run: re.sub(r", p = [\d.e-]+", "", run.label)).items():
             colour, points = section.colours.get(label, "black"), sorted(group(line, lambda run: run.dropped).items())
@@ -509,15 +609,15 @@ def dropped_objects(section: Section, runs: list[Run]) -> None:
                 axes.axhline(np.array(scores[0]).mean(), color=colour, label=label)
             else:
                 draw_points(axes, scores, colour, label)
-        draw_references(axes, task)
+        draw_references(axes, section.references(task))
         axes.set(title=short(task), xlabel="chance p that a detected object is dropped", ylabel="final return")
     section.task_table(runs, Run.score)
 
 
 def disabled_modules(section: Section, questions: list[Run]) -> None:
-    """Table 2, from --eval-only results."""
-    tables = group(questions, lambda run: (run.label, run.task))
-    tables = {key: runs for key, runs in tables.items() if any(run.args.get("disable_module") for run in runs)}
+    """Table 2 from --eval-only results, and then the others of those."""
+    agents = group(questions, lambda run: (run.label, run.task))
+    tables = {key: runs for key, runs in agents.items() if any(run.args.get("disable_module") for run in runs)}
     if tables:
         section.text("### Disabled modules (Table 2)")
     for (label, task), runs in tables.items():
@@ -526,35 +626,48 @@ def disabled_modules(section: Section, questions: list[Run]) -> None:
         rows = []
         for test in dict.fromkeys(tests):
             seeds = [{run.seed: run.score(test) for run in x if run.score(test) is not None} for x in columns.values()]
-            yardsticks = [f"{x:.2f}" for x in references(test).values()]
+            yardsticks = [f"{x:.2f}" for x in section.references(test).values()]
             rows.append([short(test), *(summary(x.values()) for x in seeds), *yardsticks])
         section.text(plain(f"{label}, trained on {short(task)}:"))
         names = [f"{module} disabled" if module else "All modules" for module in columns]
-        section.table(["Tested on", *names, *(Markup(f"*{name}*") for name in references(task))], rows)
+        section.table(["Tested on", *names, *(Markup(f"*{name}*") for name in section.references(tests[0]))], rows)
+
+    rows = []
+    for (label, task), runs in agents.items():
+        for test in () if (label, task) in tables else dict.fromkeys(x for run in runs for x in run.result["eval"]):
+            by_seed = {run.seed: run.score(test) for run in runs if run.score(test) is not None}
+            rows.append([label, short(task), short(test), summary(by_seed.values())])
+    if rows:
+        section.text("### Further evaluations")
+        section.table(["Method", "Trained on", "Tested on", "Return"], rows)
 
 
 def crafter(section: Section, runs: list[Run]) -> None:
     methods = group(runs)
     section.text(
-        "### Return and score (Table 1)", "The paper counts the final window; Crafter's protocol, all episodes."
+        "### Return and score (Table 1)", "Crafter's protocol counts all episodes; the paper, the final window."
     )
-    keys = [("crafter", span, key) for span in ("final_window", "all") for key in ("return_mean", "score")]
+    keys = [("crafter", span, key) for span in ("all", "final_window") for key in ("score", "return_mean")]
+    rows = [
+        [label, *(summary(run.get(*key) for run in seeds) for key in keys), summary(map(Run.score, seeds))]
+        for label, seeds in methods.items()
+    ]
+    rows += [[Markup(f"*{name}*"), *"-" * len(keys), f"{x:.2f}"] for name, x in section.references(CRAFTER).items()]
     section.table(
-        ["Method", "Return, final window", "Score, final window", "Return, all", "Score, all", "Final policy"],
-        (
-            [label, *(summary(run.get(*key) for run in seeds) for key in keys), summary(map(Run.score, seeds))]
-            for label, seeds in methods.items()
-        ),
+        ["Method", "Score, all", "Return, all", "Score, final window", "Return, final window", "Final policy"], rows
     )
     section.text("### Learning (Fig. 8)")
     section.curves("learning", "Learning curves", runs)
 
+    achievements = dict.fromkeys(name for run in runs for name in run.get("crafter", "all", "success_rates") or ())
+    if not achievements:
+        return
     section.text("### Achievements (Fig. 4, Table 4)", "Success rates in percent, in the final window. Dots are seeds.")
     (axes,) = section.panels("achievements", "Success rates", 1, size=(12, 3.8))
-    names, width, columns = [name.replace("_", " ") for name in hunter_env.ACHIEVEMENTS], 0.8 / len(methods), []
+    names, width, columns = [name.replace("_", " ") for name in achievements], 0.8 / len(methods), []
     for i, (label, seeds) in enumerate(methods.items()):
         found = filter(None, (run.get("crafter", "final_window", "success_rates") for run in seeds))
-        rates = np.array([[x.get(name, 0) for name in hunter_env.ACHIEVEMENTS] for x in found]).reshape(-1, len(names))
+        rates = np.array([[x.get(name, 0) for name in achievements] for x in found]).reshape(-1, len(names))
         columns.append([summary(column, digits=1, seeds=False) for column in rates.T])
         if len(rates):
             places = np.arange(len(names)) - 0.4 + width * (i + 0.5)
@@ -591,7 +704,7 @@ def focus(section: Section, task: str, runs: list[Run]) -> None:
     section.text(f"### World models on {plain(short(task))}")
     section.curves(f"focus-{hunter_env.distinct_name(task)}", "The task policy's return", runs, tested_on=task)
     before = at("pretraining", "eval", task, "return_mean")
-    lines = ", ".join(f"{name} {x:.2f}" for name, x in references(task).items())
+    lines = ", ".join(f"{name} {x:.2f}" for name, x in section.references(task).items())
     columns = {
         "Before fine-tuning": before,
         "Final return": Run.score,
@@ -646,14 +759,13 @@ def robot(section: Section, task: str, runs: list[Run]) -> None:
 
 def fill(section: Section) -> None:
     describe(section)
-    if hunter_env.is_hunter(section.runs[0].task) or section.runs[0].task == CRAFTER:
-        claims(section)
+    verdicts(section)
     for task, runs in by_task(run for run in section.runs if run.get("measure_curves")).items():
         robot(section, task, runs)
     trained = [run for run in section.runs if not (run.question or run.get("measure_curves"))]
     whole = [run for run in trained if not (run.ablated or run.dropped)]
-    model_free = [run for run in whole if run.script != "focus_dreamer" and not run.get("crafter")]
-    world_models = by_task(run for run in whole if run.script == "focus_dreamer")
+    model_free = [run for run in whole if not (run.get("masks") or run.get("crafter"))]
+    world_models = by_task(run for run in whole if run.get("masks"))
     if len(group(model_free)) > 1 or any(run.task not in world_models for run in model_free):
         comparison(section, model_free)
     for task in world_models:
@@ -664,7 +776,8 @@ def fill(section: Section) -> None:
     if any(run.dropped and run.score() is not None for run in trained):
         dropped_objects(section, [run for run in trained if run.dropped or not run.ablated])
     if tasks := by_task(run for run in trained if run.ablated):
-        runs = [run for run in trained if run.script == "ocarl_ppo" and run.task in tasks and not run.dropped]
+        scripts = {run.script for run in trained if run.ablated}
+        runs = [run for run in trained if run.script in scripts and run.task in tasks and not run.dropped]
         transfer(section, runs, "ablations", "Ablations (Fig. 7)")
         if runs:
             section.text("With parts of OCARL left out, the return on the training task:")
@@ -672,226 +785,25 @@ def fill(section: Section) -> None:
     disabled_modules(section, [run for run in section.runs if run.question])
 
 
-# --------------------------------------------------------------------------------------------------- The paper's claims
-
-HOLDS, CANNOT_TELL, FAILS = "holds", "cannot tell", "does not hold"
-MIXED_TASKS = ("Hunter-Z1C0-Z0C1-v0", "Hunter-Z4C0-Z0C4-v0")
-Z1C1, CRAFTER = "Hunter-Z1C1-v0", "Crafter-v0"
-SIMPLE_TASKS = (MIXED_TASKS[0], Z1C1, MIXED_TASKS[1])
-BASELINES = ("RRL", "SMORL", "PPO")
-AS_GOOD = 0.1  # two returns are alike within this share of the way from random to scripted play
-PROGRESS = 0.25  # a return shows progress beyond this share of the way from blind to scripted play
-
-
-class Difference(NamedTuple):
-    """A difference of means, and its 95% interval over seeds. What too few runs cannot give is NaN."""
-
-    mean: float = math.nan
-    low: float = math.nan
-    high: float = math.nan
-
-
-def difference(ours: Sequence[float], theirs: Sequence[float] | float) -> Difference:
-    """Between two sets of seeds, by Welch's t, or from one set to a fixed line."""
-    samples = [np.array(x, float) for x in (ours, theirs) if isinstance(x, Sequence)]
-    if not all(map(len, samples)):
-        return Difference()
-    mean = float(np.mean(ours) - np.mean(theirs))
-    if min(map(len, samples)) < 2:
-        return Difference(mean)
-    variances = [x.var(ddof=1) / len(x) for x in samples]
-    if not sum(variances):
-        return Difference(mean, mean, mean)
-    freedom = sum(variances) ** 2 / sum(v**2 / (len(x) - 1) for v, x in zip(variances, samples, strict=True))
-    half = float(stats.t.ppf(0.975, freedom) * sum(variances) ** 0.5)
-    return Difference(mean, mean - half, mean + half)
-
-
-class Condition(NamedTuple):
-    """Part of a claim's rule: a difference that must exceed `least`."""
-
-    what: str
-    found: Difference
-    least: float = 0
-
-    def verdict(self) -> str:
-        if self.found.low > self.least:
-            return HOLDS
-        return FAILS if self.found.high <= self.least else CANNOT_TELL
-
-
-def hardest(conditions: Iterable[Condition]) -> Condition:
-    """The one that decides whether all hold. Among equal verdicts, that with the smallest difference."""
-    order = (FAILS, CANNOT_TELL, HOLDS)
-    return min(conditions, key=lambda x: (order.index(x.verdict()), math.isnan(x.found.mean), x.found.mean))
-
-
-class Evidence:
-    """A section's runs, by the names that the claims use."""
-
-    def __init__(self, runs: list[Run]) -> None:
-        self.cells = group(runs, lambda run: (run.name(), run.task, run.question))
-
-    def runs(self, name: str, task: str, question: bool = False) -> list[Run]:
-        """If the method ran with several settings, only the runs that follow their preset count."""
-        rows = list(group(self.cells.get((name, task, question), ())).values())
-        if len(rows) > 1:
-            rows = [row for row in rows if row[0].follows_preset()]
-        return rows[0] if len(rows) == 1 else []
-
-    def final(self, name: str, task: str, tested_on: str | None = None) -> list[float]:
-        return [x for run in self.runs(name, task) if (x := run.score(tested_on)) is not None]
-
-    def learning(self, name: str, task: str) -> list[float]:
-        return [x for run in self.runs(name, task) if (x := training_mean(run)) is not None]
-
-    def lead(self, name: str, other: str, task: str, tested_on: str | None = None) -> Condition:
-        where = f"from {short(task)} on {short(tested_on)}" if tested_on else f"on {short(task)}"
-        found = difference(self.final(name, task, tested_on), self.final(other, task, tested_on))
-        return Condition(f"{name} - {other}, {where}", found)
-
-    def crafter_lead(self, other: str) -> Condition:
-        """OCARL's, in the score of the final window, which is what the paper counts."""
-        ours, theirs = (
-            [x for run in self.runs(name, CRAFTER) if (x := run.get("crafter", "final_window", "score")) is not None]
-            for name in ("OCARL", other)
-        )
-        return Condition(f"OCARL - {other}, score", difference(ours, theirs))
-
-    def without_module(self, module: str | None, tested_on: str) -> dict[int, float]:
-        """Seed -> the return of OCARL, trained on Z4C4."""
-        runs = [run for run in self.runs("OCARL", TEST_TASK, True) if run.args.get("disable_module") == module]
-        return {run.seed: x for run in runs if (x := run.score(tested_on)) is not None}
-
-
-def as_good() -> float:
-    return AS_GOOD * (references(TEST_TASK)["scripted"] - references(TEST_TASK)["random"])
-
-
-def progress() -> float:
-    blind, scripted = (references(TEST_TASK)[name] for name in ("blind", "scripted"))
-    return blind + PROGRESS * (scripted - blind)
-
-
-def no_progress(evidence: Evidence, name: str, task: str) -> Condition:
-    negated = [-x for x in evidence.final(name, task, TEST_TASK)]
-    where = "on Z4C4" if task == TEST_TASK else f"from {short(task)} on Z4C4"
-    return Condition(f"{progress():.2f} - {name}, {where}", difference(negated, -progress()))
-
-
-def learns_fastest(evidence: Evidence) -> Iterator[Condition]:
-    for task in (*SIMPLE_TASKS, TEST_TASK):
-        ours = evidence.learning("OCARL", task)
-        yield hardest(
-            Condition(
-                f"OCARL - {name}, training curve on {short(task)}", difference(ours, evidence.learning(name, task))
-            )
-            for name in BASELINES
-        )
-
-
-def rrl_needs_many_objects(evidence: Evidence) -> Iterator[Condition]:
-    for task in SIMPLE_TASKS:
-        yield evidence.lead("OCARL", "RRL", task)
-    yield evidence.lead("RRL", "OCARL", TEST_TASK)._replace(least=-as_good())
-
-
-def smorl_needs_few_objects(evidence: Evidence) -> Iterator[Condition]:
-    for task in SIMPLE_TASKS:
-        yield hardest(evidence.lead("SMORL", name, task) for name in ("RRL", "PPO"))
-    yield no_progress(evidence, "SMORL", TEST_TASK)
-
-
-def only_ocarl_transfers(evidence: Evidence) -> Iterator[Condition]:
-    for task in SIMPLE_TASKS:
-        found = difference(evidence.final("OCARL", task, TEST_TASK), progress())
-        yield Condition(f"OCARL - {progress():.2f}, from {short(task)} on Z4C4", found)
-    for task in SIMPLE_TASKS:
-        yield hardest(no_progress(evidence, name, task) for name in BASELINES)
-
-
-def transfer_matches_training(evidence: Evidence) -> Iterator[Condition]:
-    found = difference(evidence.final("OCARL", Z1C1, TEST_TASK), evidence.final("OCARL", TEST_TASK))
-    yield Condition("OCARL from Z1C1 - OCARL from Z4C4, on Z4C4", found, -as_good())
-
-
-def both_parts_matter(evidence: Evidence) -> Iterator[Condition]:
-    for part in ("OCMR", "OCAP"):
-        for task in MIXED_TASKS:
-            yield evidence.lead("OCARL", f"OCARL without {part}", task, TEST_TASK)
-
-
-def degrades_gently(evidence: Evidence) -> Iterator[Condition]:
-    for p in (0.25, 0.5):
-        yield evidence.lead(f"OCARL, p = {p}", "RRL", Z1C1)
-
-
-def modules_carry_behaviours(evidence: Evidence) -> Iterator[Condition]:
-    for module, task in (("zombie", "Hunter-Z4C0-v0"), ("cow", "Hunter-Z0C4-v0")):
-        whole, part = evidence.without_module(None, task), evidence.without_module(module, task)
-        falls = [whole[seed] - part[seed] for seed in whole if seed in part]  # each agent against itself
-        yield Condition(f"All modules - all but the {module}'s, on {short(task)}", difference(falls, 0))
-
-
-def leads_on_crafter(evidence: Evidence) -> Iterator[Condition]:
-    yield from map(evidence.crafter_lead, ("RRL", "SMORL"))
-
-
-def method_gains_on_crafter(evidence: Evidence) -> Iterator[Condition]:
-    yield from map(evidence.crafter_lead, ("PPO", "OCARL without OCAP", "OCARL without OCMR"))
-
-
-CLAIMS = {
-    "OCARL learns fastest on every task (Fig. 3)": learns_fastest,
-    "RRL is competitive only on Z4C4 (Fig. 3)": rrl_needs_many_objects,
-    "SMORL is the best baseline on the simple tasks, and fails on Z4C4 (Fig. 3)": smorl_needs_few_objects,
-    "Only OCARL transfers to Z4C4 (Fig. 5)": only_ocarl_transfers,
-    "Trained on Z1C1, it does as well on Z4C4 as when trained there (Fig. 5)": transfer_matches_training,
-    "Transfer from a mixed task needs OCMR, and gains from OCAP (Fig. 7)": both_parts_matter,
-    "With up to half of its objects dropped, it still beats RRL (Fig. 6)": degrades_gently,
-    "Each creature's module carries its behaviour (Table 2)": modules_carry_behaviours,
-}
-CRAFTER_CLAIMS = {
-    "OCARL outscores RRL and SMORL (Table 1)": leads_on_crafter,
-    "The gain needs both OCAP and OCMR (our question, not the paper's)": method_gains_on_crafter,
-}
-
-
-def judge(runs: list[Run]) -> dict[str, list[Condition]]:
-    """Each claim's conditions, for the labelled runs of one section."""
-    rules = CRAFTER_CLAIMS if any(run.task == CRAFTER for run in runs) else CLAIMS
-    return {claim: list(rule(Evidence(runs))) for claim, rule in rules.items()}
-
-
-def claims_table(judged: dict[str, list[Condition]]) -> Iterator[Sequence[str]]:
-    """The header, then a row for each condition."""
-    yield "Claim", "Verdict", "Difference", "Must exceed", "Found (95% interval)", "This part"
-    for claim, conditions in judged.items():
-        opening = claim, Markup(f"**{hardest(conditions).verdict()}**")
-        for condition in conditions:
-            mean, low, high = condition.found
-            interval = "one seed" if math.isnan(low) else f"{low:.2f} to {high:.2f}"
-            found = "no runs" if math.isnan(mean) else f"{mean:.2f} ({interval})"
-            yield *opening, condition.what, f"{condition.least:.3g}", found, condition.verdict()
-            opening = "", Markup()
-
-
-def claims(section: Section) -> None:
-    """Only the claims for which the section has at least one interval."""
-    judged = {
-        claim: conditions
-        for claim, conditions in judge(section.runs).items()
-        if not all(math.isnan(x.found.low) for x in conditions)
-    }
-    if not judged:
+def verdicts(section: Section) -> None:
+    """Only where the paper's methods meet on its own games, and only the claims for which there is an interval."""
+    first = section.runs[0]
+    is_the_papers = (hunter_env.is_hunter(first.task) or first.task == CRAFTER) and first.edition == "v1"
+    if not is_the_papers or any(run.script not in METHODS for run in section.runs):
         return
-    section.text(
-        "### The paper's claims",
-        "A part holds if its whole interval exceeds its line, and does not if none of the interval does. A claim holds "
-        "if all its parts do, and does not if one does not. A part that concerns several baselines shows the hardest.",
-    )
-    header, *rows = claims_table(judged)
-    section.table(header, rows)
+    if departures := sorted({name for run in section.runs for name in run.departures()}):
+        section.text(plain(f"Runs that depart from their preset, here in {', '.join(departures)}, enter no verdict."))
+    yardsticks = references(TEST_TASK) if first.task == CRAFTER else section.references(TEST_TASK)
+    judged = claims.judge(section.runs, yardsticks) if yardsticks else {}
+    judged = {claim: parts for claim, parts in judged.items() if not all(math.isnan(x.found.low) for x in parts)}
+    if judged:
+        section.text(
+            "### The paper's claims",
+            "A part holds if its whole interval exceeds its line, and does not if none of the interval does. A claim "
+            "holds if all its parts do, and does not if one does not. A part on several baselines shows the hardest.",
+        )
+        header, *rows = (list(map(Markup, row)) for row in claims.claims_table(judged))
+        section.table(header, rows)
 
 
 # ----------------------------------------------------------------------------------------------------------- The report
@@ -901,7 +813,7 @@ def composing(section: Section, flag: str, values: dict[Path, float]) -> None:
     """Whether agents that met zombies and cows only apart use both skills together, against a flag."""
     measures = {"return_mean": "return", "shot_rate": "share of zombies in line that it shoots"}
     measured = [run for run in section.runs if run.get("eval", TEST_TASK, "shot_rate") is not None]
-    for task, runs in by_task(run for run in measured if run.task in MIXED_TASKS).items():
+    for task, runs in by_task(run for run in measured if run.task in claims.MIXED_TASKS).items():
         section.text(f"### From {short(task)} to Z4C4", "The shots are those at a zombie in line, with a cow in view.")
         panels = section.panels(f"{flag[2:]}-{hunter_env.file_name(task)}", "Return and shots", len(measures))
         rows = []
@@ -916,7 +828,7 @@ def composing(section: Section, flag: str, values: dict[Path, float]) -> None:
             rows += [[label, f"{x:g}", *(summary(scores[x]) for scores in columns)] for x in points]
         for axes, name in zip(panels, measures.values(), strict=True):
             axes.set(title=f"{short(task)} → Z4C4", xlabel=flag, ylabel=name)
-        draw_references(panels[0], TEST_TASK)
+        draw_references(panels[0], section.references(TEST_TASK))
         panels[1].set_ylim(0, 1)
         section.table(["Method", flag, "Return on Z4C4", "Share shot"], rows)
 
@@ -931,17 +843,20 @@ def against_flag(runs: list[Run], flag: str) -> list[Section]:
         raise SystemExit(f"--against {flag} is no numeric setting of these runs: choose from {known}")
 
     sections, flag = [], "--" + name.replace("_", "-")
+    protocols = {run.path: protocol for protocol, ours in by_protocol(runs).items() for run in ours}
     having = [run for run in runs if type(run.settings.get(name)) in (int, float)]
-    for game, ours in group(having, lambda run: hunter_env.game_of(run.task)).items():
+    for (game, edition), ours in group(
+        having, lambda run: (protocols[run.path].game, protocols[run.path].edition)
+    ).items():
         ours = [replace(run) for run in ours]  # copies, to be labelled anew
         fill_in_settings(ours)
         values = {run.path: run.settings.pop(name) for run in ours}
-        for run in ours:
-            run.dropped = 0 if name == "drop_prob" else run.dropped
-        for run in ours:
-            run.label = label_of(run, ours)
-        section = Section(game, "against", 0, ours)
-        section.lines = [f"## {plain(game)}: the final return against {code(flag)}", ""]
+        if name == "drop_prob":
+            for run in ours:
+                run.name, run.dropped = re.sub(r", p = [\d.e-]+", "", run.name), 0
+        give_labels(ours)
+        section = Section(Protocol(game, "against", 0, edition), ours)
+        section.title = f"{plain(f'{game} {edition}'.strip())}: the final return against {code(flag)}"
         pairs = list(
             dict.fromkeys((task, test) for task, x in by_task(ours).items() for run in x for test in run.result["eval"])
         )
@@ -953,7 +868,7 @@ def against_flag(runs: list[Run], flag: str) -> list[Section]:
                 scores = {x: [run.score(test) for run in seeds] for x, seeds in points}
                 draw_points(axes, scores, section.colours.get(label, "black"), label)
                 rows += [[label, title, f"{x:g}", summary(seeds)] for x, seeds in scores.items()]
-            draw_references(axes, test)
+            draw_references(axes, section.references(test))
             wide = 0 < 20 * min(values.values()) <= max(values.values())
             axes.set(title=title, xlabel=flag, ylabel="final return", xscale="log" if wide else "linear")
             axes.xaxis.set_major_formatter("{x:g}")
@@ -974,6 +889,14 @@ def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
             writer.writerow({name: f"'{x}" if name in risky else x for name, x in row.items()})
 
 
+def flatten(values: dict[str, Any] | None, prefix: str = "") -> dict[str, Any]:
+    """Nested figures, under their keys joined by dots."""
+    flat = {}
+    for key, value in (values or {}).items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
 def write_tidy_tables(runs: list[Run], out: Path) -> None:
     """runs.csv has a row for each run and task, and curves.csv one for each point of a curve."""
     scores, points = [], []
@@ -982,8 +905,9 @@ def write_tidy_tables(runs: list[Run], out: Path) -> None:
         which |= {"steps": run.result["steps"], "folder": str(run.path.parent)}
         asked = {"eval_only": run.question, "disable_module": run.args.get("disable_module")}
         for task, score in run.result["eval"].items():
-            found = {key: score.get(key) for key in ("return_mean", "return_se", "episodes", "clear_rate")}
-            row = which | {"tested_on": task} | found | asked
+            row = which | {"tested_on": task} | flatten(score) | asked | {"training_mean": run.training_mean()}
+            row |= flatten(run.get("crafter"), "crafter.") | flatten(run.get("pretraining"), "pretraining.")
+            row |= {"game_code": run.edition, "tested_drop_prob": run.args.get("drop_prob")}
             scores.append(row | {name: x for name, x in run.settings.items() if name not in row})
         for task in (None, *run.result.get("eval_curves", {})):
             curve = {"curve": "evaluation" if task else "training", "tested_on": task or run.task}
@@ -993,34 +917,35 @@ def write_tidy_tables(runs: list[Run], out: Path) -> None:
 
 
 @matplotlib.rc_context({"text.parse_math": False})  # a label's $ is a dollar
-def write_report(folders: Sequence[Path], out: Path, against: str | None = None) -> Path:
+def write_report(folders: Sequence[Path], out: Path, against: str | None = None, trust_code: bool = False) -> Path:
     """Write `out`/report.md with its figures and CSV files, and return its path."""
     for folder in folders:
         if not folder.is_dir():
             raise SystemExit(f"{folder} is not a folder")
-    runs, notes = find_runs(folders)
+    runs, notes = find_runs(folders, trust_code)
     sections = []
     for protocol, ours in by_protocol(runs).items():
-        sections.append(Section(protocol.game, protocol.preset or "no", protocol.steps, label_runs(ours, notes)))
+        sections.append(Section(protocol, label_runs(ours, notes)))
         fill(sections[-1])
     for note in notes:
         print(note.replace("`", ""))
     if not runs:
         raise SystemExit(f"there is no finished run of an agent under {', '.join(map(str, folders))}")
-    counted = [run for section in sections for run in section.runs]
+    counted = list({run.path: run for section in sections for run in section.runs}.values())
     if against:
         sections += against_flag(counted, against)
 
     command = ["python", "ocarl_report.py", *map(str, folders), *([f"--against={against}"] if against else [])]
-    lines = ["# Report", "", f"Written by {code(shlex.join(command))}.", ""]
+    lines = ["# Report", "", f"Written by {code(shlex.join(command + ['--trust-code'] * trust_code))}.", ""]
+    lines += [*(f"- [{section.title}](#{anchor(section.title)})" for section in sections), ""]
     lines += ["A cell gives the mean over seeds ± its 95% interval (Student's t), then each seed; a lone figure is one"]
     lines += ["seed. In a figure, thin lines are seeds and bands are the same intervals, from three seeds on."]
-    lines += ["Hunter's random, blind and scripted policies each play 4,000 episodes.", ""]
+    lines += ["In today's Hunter, each reference policy plays 4,000 episodes; in another game, those of the runs.", ""]
     if notes:
         lines += ["## Left out", "", *(f"- {note}" for note in notes), ""]
     out.mkdir(parents=True, exist_ok=True)
     for section in sections:
-        lines += section.lines
+        lines += [f"## {section.title}", "", *section.lines]
         for name, figure in section.figures.items():
             save_figure(figure, out / name)
     write_tidy_tables(counted, out)
@@ -1032,7 +957,8 @@ def write_report(folders: Sequence[Path], out: Path, against: str | None = None)
 def main(argv: list[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv)
     try:
-        write_report(args.folders or Args.folders, args.out, args.against)
+        folders = [folder.expanduser() for folder in args.folders or Args.folders]
+        write_report(folders, args.out.expanduser(), args.against, args.trust_code)
     except OSError as error:
         raise SystemExit(str(error)) from None
 

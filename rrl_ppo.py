@@ -9,25 +9,22 @@ This is OCARL without categories: no detector, no L_cat, and one network for eve
 
 import contextlib
 import ctypes
-import functools
 import hashlib
 import importlib.metadata
-import importlib.util
 import io
 import json
 import math
 import os
 import platform
 import re
-import signal
 import sys
-import threading
 import time
-import typing
 import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import filelock
 import numpy as np
@@ -35,52 +32,53 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
+from tyro.constructors import PrimitiveConstructorSpec
 
 import hunter_env
 
 # ------------------------------------------------------------------------------------------------------------- Settings
 
 
-class Range(NamedTuple):
-    """The values that a flag may take."""
-
-    low: float
-    high: float = 2**31 - 1
-    low_allowed: bool = True
+def read_by(read: Callable[[str], Any], metavar: str) -> Any:
+    return PrimitiveConstructorSpec(1, metavar, lambda words: read(words[0]), lambda _: True, lambda x: [str(x)])
 
 
-Int = Annotated[  # an int flag that also takes 1e6
-    int,
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="INT",
-        instance_from_str=lambda words: whole_number(words),
-        is_instance=lambda value: type(value) is int,
-        str_from_instance=lambda value: [str(value)],
-    ),
-]
-Count = Annotated[Int, Range(1)]
-Positive = Annotated[float, Range(0, low_allowed=False)]
-Weight = Annotated[float, Range(0)]
-Share = Annotated[float, Range(0, 1)]
+def within(kind: type, low: float, high: float = 2**31 - 1) -> Any:
+    """Lets a flag's type check its range. A whole number may be written 1e6."""
+
+    def read(word: str) -> Any:
+        if not low <= float(word) <= high or kind(float(word)) != float(word):
+            raise ValueError(f"{word} is no {kind.__name__} from {low} to {high:,}")
+        return kind(float(word))
+
+    return read_by(read, kind.__name__.upper())
+
+
+Count = Annotated[int, within(int, 1)]
+Positive = Annotated[float, within(float, 1e-30)]
+Weight = Annotated[float, within(float, 0)]
+Share = Annotated[float, within(float, 0, 1)]
+File = Annotated[str, read_by(os.path.expanduser, "PATH")]
+Record = dict[str, Any]  # the contents of a file, or a part of them
 
 
 @dataclass
-class Args:
-    """Train RRL. The defaults shown are the paper's (Table 3). The same command again resumes a stopped run."""
+class Settings:
+    """What shapes training. A run is named, stored and compared by these."""
 
     num_heads: Literal[1, 2, 4, 8] = 4  # attention heads (Eq. 4 shows one; the paper's results came from four)
     encoder: Literal["impala", "patch", "tiles"] = "impala"  # the paper's, a far smaller one, or that on Crafter's grid
     bfloat16: bool = False  # run the encoder in bfloat16, for processors that have it (docs/performance.md)
     layer_norm: bool = False  # LayerNorm on each cell's or object's vector, and on their summary
-    head_width: Annotated[Int, Range(0, 4096)] = 0  # of a hidden layer before the actor and the critic; 0 for none
+    head_width: Annotated[int, within(int, 0, 4096)] = 0  # of a hidden layer before actor and critic; 0 for none
 
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
     preset: Literal["paper", "quick", "crafter"] = "paper"  # the paper's settings or a laptop recipe; flags override it
-    seed: Annotated[Int, Range(0)] = 1  # seeds the weights, the games and the actions
-    init_from: str | None = None  # start from the weights in this run's folder or checkpoint, to fine-tune them
+    seed: Annotated[int, within(int, 0)] = 1  # seeds the weights, the games and the actions
+    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+    init_from: File | None = None  # start from the weights in this run's folder or checkpoint, to fine-tune them
     total_timesteps: Count = 5_000_000  # steps of training, rounded down to whole rollouts
     learning_rate: Positive = 5e-4  # Adam's step size
     anneal_lr: bool = False  # let the learning rate fall to 0 over the second half
@@ -97,41 +95,30 @@ class Args:
     vf_coef: Weight = 0.5  # weight of the value's mean squared error
     max_grad_norm: Positive = 0.5  # gradients are clipped to this norm
 
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
-    env_workers: bool = False  # a process for each of Crafter's envs; it pays only with many cores to spare
-    run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
-    exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+
+@dataclass
+class Args(Settings):
+    """Train RRL. Without --preset, the settings are the paper's (Table 3). The same command resumes a run."""
+
+    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes a GPU with CUDA that works, or else the CPU
+    run_dir: File = ""  # the run's folder; by default under runs/, named after the settings
+    trust_code: bool = False  # go on with a run although this script or its game has changed since it began
     track: bool = False  # log to Weights & Biases too (pip install wandb)
     wandb_project_name: str = "ocarl"  # its project there
     wandb_entity: str | None = None  # and its team
-    save_every: Count = 20_000  # steps between checkpoints
+    save_every: Count = 20_000  # steps between checkpoints, beside the one every 20 seconds
     eval_every: Count = 100_000  # steps between evaluations during training, which play a fifth of --eval-episodes
     eval_env_ids: tuple[str, ...] = ()  # tasks to evaluate on; by default the training task, and Z4C4 for Hunter
-    eval_episodes: Annotated[Int | None, Range(1, 100_000)] = None  # a task, at the end; 500 for Hunter, else 50
+    eval_episodes: Annotated[int | None, within(int, 1, 100_000)] = None  # a task, at the end; 500 for Hunter, else 50
+    eval_max_steps: Count = hunter_env.MAX_EVAL_STEPS  # a longer episode in evaluation stops the run
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, with its own settings, into its eval/ folder
     pretrained: bool = False  # evaluate the trained agent that ships with ocarl_ppo.py, in place of a checkpoint
     greedy: bool = False  # evaluate with the likeliest action, not a sampled one
     capture_video: bool = False  # save GIFs of the final evaluation under videos/
-
-    preset_values: tyro.conf.Suppress[dict[str, Any] | None] = None  # not a flag: a run keeps the preset it began with
-
-    # Flags that start like this leave training as it is, and so may differ when a run is resumed or evaluated.
-    FREE: ClassVar[tuple[str, ...]] = (
-        "device",
-        "env_workers",
-        "run_dir",
-        "preset_",
-        "track",
-        "wandb_",
-        "save_every",
-        "eval_",
-        "pretrained",
-        "greedy",
-        "capture_video",
-    )
+    preset_values: tyro.conf.Suppress[Record | None] = None  # not a flag: the preset as it was when the run began
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Record] = {
     "paper": {},
     "quick": {
         "encoder": "patch",
@@ -174,11 +161,6 @@ FEATURES = 32  # F: the length of a cell's vector
 HIDDEN = 64  # the hidden width of a network that reasons about one cell
 
 
-def takes_shortcuts(x: Tensor) -> bool:
-    """A CPU skips work where it can. A GPU does it all, being fastest with fixed shapes and no value read back."""
-    return x.is_cpu
-
-
 # ---------------------------------------------------------------------------------------------------------- The encoder
 
 
@@ -214,31 +196,17 @@ class Residual(nn.Sequential):
 
 
 class Centre(nn.Module):
-    """Pixels in [0, 1] -> about zero mean and unit spread, from which a shallow encoder learns sooner."""
-
-    MEAN, SCALE = 0.6, 4
+    """Pixels in [0, 1] -> about zero mean and unit spread, from which a shallow encoder learns sooner. In place."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.SCALE * (images - self.MEAN)
-
-
-class PatchEncoder(nn.Sequential):
-    """The laptop recipes' encoder: one layer for the pixels of each cell, then one residual block."""
-
-    def __init__(self, side: int = CELL) -> None:
-        super().__init__(Centre(), conv(3, FEATURES, side, stride=side, padding=0), Residual(FEATURES), nn.ReLU())
-
-    def forward(self, images: Tensor) -> Tensor:
-        patches: Any = self[1]
-        weight = Centre.SCALE * patches.weight  # as `Centre` would, without a pass over every pixel
-        bias = patches.bias - Centre.MEAN * weight.sum((1, 2, 3))
-        return self[2](F.conv2d(images, weight, bias, stride=patches.stride)).relu()
+        return images.sub_(0.6).mul_(4)
 
 
 def make_encoder(kind: str) -> nn.Sequential:
     """Images (B, 3, 64, 64) -> Z (B, F, H, W)."""
-    if kind != "impala":
-        return PatchEncoder(CELL_OF[kind])
+    if kind != "impala":  # for a laptop: one layer for the pixels of each cell, then one residual block
+        patches = conv(3, FEATURES, CELL_OF[kind], stride=CELL_OF[kind], padding=0)
+        return nn.Sequential(Centre(), patches, Residual(FEATURES), nn.ReLU())
     layers: list[nn.Module] = []
     for inputs, width in ((3, 16), (16, 32), (32, FEATURES)):  # IMPALA (Espeholt et al. 2018)
         layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]
@@ -247,18 +215,13 @@ def make_encoder(kind: str) -> nn.Sequential:
 
 def encode(encoder: nn.Module, frames: Tensor, bfloat16: bool) -> Tensor:
     """Frames -> Z, with a row for each cell: (B, HW, F)."""
-    narrow = bfloat16 and not lacks_bfloat16(frames.device)
+    narrow = bfloat16 and is_faster_in_bfloat16(frames.device)
     with torch.autocast(frames.device.type, torch.bfloat16) if narrow else contextlib.nullcontext():
         z = encoder(to_images(frames))
     return z.float().flatten(2).mT
 
 
 # -------------------------------------------------------------------------------------- Relational reasoning (Eq. 4, 6)
-
-
-def attention_weights(q: Tensor, k: Tensor) -> Tensor:
-    """How much each cell attends to each other: (..., HW, d) twice -> (..., HW, HW)."""
-    return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
 
 
 class SelfAttention(nn.Module):
@@ -279,25 +242,21 @@ class SelfAttention(nn.Module):
 
     def forward(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Cells (B, HW, F) -> Z-hat, the cells with their places, and Q-hat, what each learns from the others."""
-        z_hat, q, k, v = self.project(cells)
-        mixed = CpuAttention.apply(q, k, v) if takes_shortcuts(cells) else attention_weights(q, k) @ v
+        z_hat, weights = self.attend(cells)
+        v = self.split_heads(self.v(z_hat))
+        mixed = (v.mT @ weights.mT).mT  # weights @ v, in the order that is faster for narrow heads
         return z_hat, self.out(mixed.transpose(1, 2).flatten(2))
 
-    def project(self, cells: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def attend(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """Z-hat, and how much each cell attends to each other: (B, heads, HW, HW)."""
         z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))
         q = self.split_heads(self.q(z_hat))
         k = self.split_heads(self.k(z_hat))
-        v = self.split_heads(self.v(z_hat))
-        return z_hat, q, k, v
+        return z_hat, ((q / q.shape[-1] ** 0.5) @ k.mT).softmax(-1)
 
     def split_heads(self, x: Tensor) -> Tensor:
         """(B, HW, F) -> (B, heads, HW, F / heads)."""
         return x.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
-
-    def weights(self, cells: Tensor) -> Tensor:
-        """(B, heads, HW, HW), for pictures."""
-        _, q, k, _ = self.project(cells)
-        return attention_weights(q, k)
 
 
 class RelationalBlock(nn.Module):
@@ -334,6 +293,8 @@ class Neck(nn.Sequential):
 class Agent(nn.Module):
     """`perceive` does the frozen work, once per frame. `forward` takes what it returns."""
 
+    detector_id = None  # it has no detector
+
     def __init__(self, args: Args, num_actions: int) -> None:
         super().__init__()
         self.args = args
@@ -361,7 +322,7 @@ class Agent(nn.Module):
     def act(self, frames: np.ndarray, greedy: bool = False) -> Any:
         return choose_actions(self, frames, greedy)
 
-    def view(self, frames: np.ndarray) -> dict[str, Any]:
+    def view(self, frames: np.ndarray) -> Record:
         return attention_view(self, frames)
 
 
@@ -539,18 +500,18 @@ def update(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, rollout: 
     return {f"losses/{name}": mean for name, mean in means.items()}
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args) -> Record:
     """Train, resume or (with --eval-only) just evaluate the run that `parse_args` described. Returns its result."""
-    agent, earlier = prepare(args)
-    if result := result_without_training(args, agent, earlier):
+    agent, identity = prepare(args)
+    if result := result_without_training(args, agent, identity):
         return result
 
     optimizer = torch.optim.Adam([p for p in agent.parameters() if p.requires_grad], args.learning_rate, fused=True)
     batch_size = args.num_envs * args.num_steps
     total = args.total_timesteps // batch_size * batch_size
-    stats_file = Path(args.run_dir, "stats.jsonl")
-    games = hunter_env.Episodes(args.env_id, args.num_envs, total, args.seed, stats_file, args.env_workers)
-    with contextlib.closing(games), Run(args, total, earlier, agent=agent, optimizer=optimizer, games=games) as run:
+    games = hunter_env.make_episodes(args.env_id, args.num_envs, total, args.seed, args.run_dir)
+    parts = {"agent": agent, "optimizer": optimizer, "games": games}
+    with contextlib.closing(games), open_run(args, identity, total, parts) as run:
         rollout = Rollout(args.num_steps, first_inputs(run, agent, games))
         while run.step < total:
             learning_rate = args.learning_rate
@@ -561,7 +522,7 @@ def train(args: Args) -> dict[str, Any]:
             collect_rollout(args, agent, games, rollout)
             losses = update(args, agent, optimizer, rollout)
             record(run, agent, games, rollout, losses | {"charts/learning_rate": learning_rate})
-    return conclude(run, agent, games)
+        return conclude(run, agent, games)
 
 
 # ======================================================================================================================
@@ -570,117 +531,109 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
-CODE = hashlib.sha256(Path(__file__).read_text(encoding="utf-8").encode()).hexdigest()[:8]  # tells edits apart
-WEIGHTS = Path(hunter_env.__file__).resolve().with_name("ocarl_weights")
+CODE = hunter_env.code_id(__file__)
+SAVE_SECONDS = 20  # stopping is killing, so checkpoints are frequent
+WEIGHTS = hunter_env.WEIGHTS
 
-# --------------------------------------------------------------------------------------------------- Shortcuts on a CPU
+# ---------------------------------------------------------------------------------------------------- This script's own
+
+# What --init-from cannot change.
+NETWORK = "encoder num_heads layer_norm head_width norm_value".split()
 
 
-class CpuAttention(torch.autograd.Function):
-    """`attention_weights(q, k) @ v`, with the cells last in memory, since heads are too narrow to fill a CPU's rows.
+def make_agent(args: Args, num_actions: int, _weights: Record) -> Agent:
+    return Agent(args, num_actions)
 
-    Only the cells that win Eq. 6's maximum get a gradient, so `backward` leaves out the other cells' queries.
-    """
 
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = q.mT.contiguous() / q.shape[3] ** 0.5, k.mT.contiguous(), v.mT.contiguous()  # (B, heads, d, HW)
-        scores = q.mT @ k
-        weights = torch.softmax(scores, 3, out=scores)
-        ctx.save_for_backward(q, k, v, weights)
-        return (v @ weights.mT).mT
+def may_differ(args: Args, name: str, old: Any) -> bool:
+    """Whether a setting may differ from a begun run's. A file may move, since it is known by its contents."""
+    return name == "init_from" and bool(old and args.init_from)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v, weights = ctx.saved_tensors
-        batch, heads, width, cells = q.shape
-        d_mixed = grads[0].mT.contiguous()
 
-        # Keep K queries of each frame: all that have a gradient, and enough others to make the numbers equal.
-        has_gradient = d_mixed.abs().sum((1, 2)) != 0
-        count = int(has_gradient.sum(1).max())
-        kept = has_gradient.argsort(dim=1, descending=True, stable=True)[:, None, :count]  # (B, 1, K)
-        rows = cells * torch.arange(batch * heads).view(batch, heads, 1) + kept
-        weights = weights.view(-1, cells).index_select(0, rows.flatten()).view(batch, heads, count, cells)
-        columns = kept[:, None].expand(batch, heads, width, count)
-        d_mixed = d_mixed.gather(3, columns)
+@torch.no_grad()
+def attention_view(agent: Agent, frames: np.ndarray) -> Record:
+    """What --capture-video shows beside the frames: the arguments of `hunter_env.draw_view`."""
+    (pixels,) = perceive(agent, frames)
+    cells = agent.norm(encode(agent.encoder, pixels, agent.args.bfloat16))
+    _, attention = agent.block.attention.attend(cells)
+    return {"attention": attention.cpu().numpy()}
 
-        d_scores = (d_mixed.mT @ v).mul_(weights)
-        d_scores.addcmul_(d_scores.sum(3, keepdim=True), weights, value=-1)  # through the softmax
-        d_q = torch.zeros_like(q).scatter_(3, columns, k @ d_scores.mT / width**0.5)
-        d_k = q.gather(3, columns) @ d_scores
-        d_v = d_mixed @ weights
-        return d_q.mT, d_k.mT, d_v.mT
+
+def is_faster_in_bfloat16(device: torch.device) -> bool:
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if is_x86 and not torch.cpu._is_avx512_bf16_supported():
+        hunter_env.warn("This CPU has no bfloat16 instructions, so the encoder runs in float32, which is faster here.")
+        return False
+    return True
 
 
 # -------------------------------------------------------------------------------------------------- Around the training
 
 
-def prepare(args: Args) -> tuple[Agent, dict[str, Any] | None]:
-    """A new agent on its device, and the result or checkpoint that the run's folder already holds."""
+def prepare(args: Args) -> tuple[Agent, Record]:
+    """The agent on its device, and the run's identity: what makes it this run, beside its settings."""
     if not args.eval_env_ids:
         raise ValueError("make the Args with parse_args, which applies the preset and checks them")
-    device, earlier = pick_device(args.device), earlier_run(args)
+    num_actions = hunter_env.count_actions(args.env_id, *args.eval_env_ids)
+    source = load_checkpoint(args.init_from or "") if is_to_be_read(args, "init_from", args.init_from) else {}
+    trained = last_checkpoint(args) or source
     torch.manual_seed(args.seed)
-    agent = Agent(args, hunter_env.count_actions(args.env_id, *args.eval_env_ids))
-    if args.init_from and not (earlier or args.eval_only):
-        take_weights(args, agent, load_checkpoint(args.init_from))
-    agent.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if getattr(args, "bfloat16", False) and lacks_bfloat16(device):
-        hunter_env.warn("This CPU has no bfloat16 instructions, so the encoder runs in float32, which is faster here.")
-    return agent, earlier
+    agent = make_agent(args, num_actions, trained.get("agent", {}))
+    identity = {"code": CODE, "game_code": hunter_env.game_code(args.env_id), "detector_id": agent.detector_id}
+    identity = admit(args, identity | (ancestry(source) if source else {}))
+    if source:
+        take_weights(args, agent, source)
+    return agent.to(pick_device(args.device), memory_format=torch.channels_last), identity  # type: ignore[call-overload]
 
 
-def lacks_bfloat16(device: torch.device) -> bool:
-    return device.type == "cpu" and is_x86_without_bfloat16()
-
-
-def is_x86_without_bfloat16() -> bool:
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and not torch.cpu._is_avx512_bf16_supported()
-
-
-def take_weights(args: Args, agent: Agent, source: dict[str, Any]) -> None:
-    """For --init-from. The optimiser and the count of steps start afresh."""
-    weights, theirs = source["agent"], changes(stored_args(source), args)
-    network = "encoder num_heads num_queries ocmr residual category_input layer_norm head_width norm_value".split()
-    misfits = [f"{flag(name)} {theirs[name]} (not {getattr(args, name)})" for name in network if name in theirs]
-    if len(weights["actor.bias"]) != agent.actor.out_features:
-        misfits.append(f"{len(weights['actor.bias'])} actions (not {agent.actor.out_features})")
-    if "_extra_state" in weights and weights["_extra_state"]["id"] != detector_id(agent):
-        misfits.append("another --detector")
-    if misfits:
-        preset = source["args"]["preset"]
-        raise SystemExit(f"--init-from {args.init_from} was trained with {', '.join(misfits)}, under --preset {preset}")
+def take_weights(args: Args, agent: Agent, source: Record) -> None:
+    for name, old in changes(stored_args(source), args).items():
+        if name in NETWORK:
+            raise SystemExit(f"--init-from {args.init_from} was trained with {flag(name)} {old}: keep that")
     try:
-        agent.load_state_dict(weights)
+        agent.load_state_dict(source["agent"])
     except RuntimeError as error:
         raise SystemExit(f"--init-from {args.init_from} has another network: {' '.join(str(error).split())}") from None
 
 
-def detector_id(agent: Agent) -> str | None:
-    return (getattr(agent, "detector_file", None) or {}).get("id")
+def ancestry(source: Record) -> Record:
+    """What a run records of the weights that it starts from. Sources that differ in the seed alone share `settings`."""
+    args, earlier = stored_args(source), source.get("started_from") or {"tasks": []}
+    settings = {name: x for name, x in changes(args, Args()).items() if name not in ("seed", "init_from", "pretrained")}
+    codes = [hunter_env.version(source.get(name)) for name in ("code", "game_code")]
+    origin = {"env_id": args.env_id, "steps": source["step"], "tasks": [*earlier.get("tasks", [None]), args.env_id]}
+    origin["settings"] = hunter_env.fingerprint([settings, codes, earlier.get("settings")])
+    return {"source_id": weights_id(source["agent"]), "started_from": origin}
 
 
-def result_without_training(args: Args, agent: Agent, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The result of --eval-only or of a finished run. None if there is training to do."""
+def is_to_be_read(args: Args, name: str, path: str | Path | None) -> bool:
+    """Whether a flag's file must be read. A run does without the one that it began with, in evaluation or if gone."""
+    earlier = earlier_run(args)
+    is_as_before = bool(earlier) and earlier["args"].get(name) == getattr(args, name)
+    return path is not None and not (is_as_before and (args.eval_only or not Path(path).exists()))
+
+
+def result_without_training(args: Args, agent: Agent, identity: Record) -> Record:
+    """The result of --eval-only or of a finished run. Nothing if there is training to do."""
+    earlier = earlier_run(args)
     if args.eval_only:
-        return evaluate_checkpoint(args, agent)
-    if earlier and earlier["kind"] == "result":
+        agent.load_state_dict(earlier["agent"])
+        findings = identity | {"weights_id": weights_id(earlier["agent"])}
+        findings["trained_with"] = changes(stored_args(earlier), args)
+        asked = asdict(replace(args, device="", run_dir="", capture_video=False))
+        question = hunter_env.fingerprint([asked, findings, *map(hunter_env.game_code, args.eval_env_ids)])
+        folder = Path(args.run_dir, "eval", f"step-{earlier['step']}__{question}")
+        return write_result(folder, args, earlier["step"], earlier["seconds"], findings | evaluate(args, agent, folder))
+    if earlier.get("kind") == "result":
         print(f"{args.run_dir} is finished. To evaluate it again, add --eval-only.")
         return earlier
-    if args.preset == "paper" and agent.actor.weight.is_cpu:
-        print("The paper preset takes hours on a CPU. For minutes, use --preset quick.", flush=True)
-    return None
+    if args.preset == "paper" and pick_device(args.device).type == "cpu":
+        print("The paper preset takes hours or days on a CPU. For minutes, use --preset quick.", flush=True)
+    return {}
 
 
 def first_inputs(run: "Run", agent: Agent, games: hunter_env.Episodes) -> tuple[Tensor, ...]:
-    """What the agent saw when the run stopped, or else the start of new episodes. Also notes a new run's origin."""
-    if run.args.init_from and "started_from" not in run.kept:
-        source = load_checkpoint(run.args.init_from)
-        settings = changes(replace(stored_args(source), seed=Args.seed), Args())  # so that seeds can share a row
-        origin = {"env_id": source["args"]["env_id"], "steps": source["step"], "settings": fingerprint(settings)}
-        run.kept["started_from"] = origin
-        run.save()
+    """What the agent saw when the run stopped, or else the start of new episodes."""
     if games.under_way:
         return tuple(x.to(agent.actor.weight.device) for x in run.kept["inputs"])
     return perceive(agent, games.reset())
@@ -690,17 +643,16 @@ def record(run: "Run", agent: Agent, games: hunter_env.Episodes, rollout: Rollou
     """After each update: evaluate if it is time to, then log and save."""
     args, curves = run.args, run.kept.setdefault("eval_curves", {})
     if games.steps == run.total or games.steps // args.eval_every > run.step // args.eval_every:
-        for env_id, score in evaluate(args, agent, final=False).items():
+        for env_id, score in evaluate(args, agent)["eval"].items():
             scalars[f"eval/{env_id}"] = score["return_mean"]
             curves.setdefault(env_id, []).append([games.steps, score["return_mean"]])
     run.kept["inputs"] = rollout.next_inputs
     run.advance(games.steps, scalars | games.scalars())
 
 
-def conclude(run: "Run", agent: Agent, games: hunter_env.Episodes) -> dict[str, Any]:
-    scores = evaluate(run.args, agent, videos=run.folder / "videos")
-    findings = {"eval": scores, "eval_curves": run.kept["eval_curves"], **games.summary()}
-    findings |= {"detector_id": detector_id(agent), "started_from": run.kept.get("started_from")}
+def conclude(run: "Run", agent: Agent, games: hunter_env.Episodes) -> Record:
+    findings = run.identity | {"weights_id": weights_id(agent.state_dict()), "eval_curves": run.kept["eval_curves"]}
+    findings |= evaluate(run.args, agent, run.folder) | games.summary()
     return write_result(run.folder, run.args, run.total, run.seconds, findings)
 
 
@@ -711,361 +663,250 @@ def load_agent(path: str | Path, device: str = "cpu") -> Agent:
     """The trained agent in a run's folder, or in a checkpoint file."""
     checkpoint = load_checkpoint(path)
     weights = checkpoint["agent"]
-    handed = {"detector_file": weights["_extra_state"]} if "_extra_state" in weights else {}
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use
-        agent = Agent(stored_args(checkpoint), len(weights["actor.bias"]), **handed)
+        agent = Agent(stored_args(checkpoint), len(weights["actor.bias"]))
     agent.load_state_dict(weights)
     return agent.to(pick_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+def load_checkpoint(path: str | Path) -> Record:
+    path = Path(path).expanduser()
+    checkpoint = load(path / "checkpoint.pt" if path.is_dir() else path, "checkpoint")
+    if not checkpoint["step"]:
+        raise SystemExit(f"{path} holds no trained weights: it stopped at step 0")
+    return checkpoint
+
+
 def choose_actions(agent: Agent, frames: np.ndarray, greedy: bool) -> Any:
     """One frame (64, 64, 3) uint8 -> an int; a batch (N, 64, 64, 3) -> an array. `greedy` takes the likeliest."""
-    frames = np.asarray(frames)
-    if frames.dtype != np.uint8 or frames.shape[-3:] != hunter_env.FRAME_SHAPE or frames.ndim > 4 or not frames.size:
-        raise ValueError(
-            f"an agent takes uint8 frames of shape (64, 64, 3) or (N, 64, 64, 3), not {frames.dtype} {frames.shape}; "
-            "hunter_env.to_frame resizes an RGB picture"
-        )
-    batch = frames.reshape(-1, *hunter_env.FRAME_SHAPE).copy()  # torch takes no flipped or read-only view
-    logits, _ = predict(agent, perceive(agent, batch))
+    logits, _ = predict(agent, perceive(agent, hunter_env.as_batch(frames)))
     actions = (logits.argmax(1) if greedy else sample_actions(logits)).numpy()
-    return actions if frames.ndim == 4 else int(actions[0])
+    return actions if np.ndim(frames) == 4 else int(actions[0])
 
 
-def evaluate(args: Args, agent: Agent, final: bool = True, videos: Path | None = None) -> dict[str, Any]:
-    """Play the evaluation tasks, leaving the training's random numbers untouched."""
-    policy = functools.partial(agent.act, greedy=args.greedy)
-    scores = {}
-    for env_id in args.eval_env_ids:
-        episodes = math.ceil((args.eval_episodes or hunter_env.default_episodes(env_id)) / (1 if final else 5))
-        gif = videos / gif_name(args, env_id) if videos and args.capture_video else None
+def evaluate(args: Args, agent: Agent, folder: Path | None = None) -> Record:
+    """Play the evaluation tasks, in full if there is a folder for them. The training's random numbers are untouched."""
+
+    def play(**task: Any) -> Record:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            scores[env_id] = hunter_env.evaluate(policy, env_id, episodes, gif=gif, view=getattr(agent, "view", None))
-    if final:
-        print(hunter_env.beside_references(scores))
-    return scores
+            torch.default_generator.manual_seed(args.seed)
+            return hunter_env.evaluate(lambda frames: agent.act(frames, args.greedy), view=agent.view, **task)
 
-
-def gif_name(args: Args, env_id: str) -> str:
-    name = hunter_env.file_name(env_id)
-    is_shared = sum(hunter_env.file_name(other) == name for other in args.eval_env_ids) > 1
-    return f"{hunter_env.distinct_name(env_id) if is_shared else name}.gif"
-
-
-def evaluate_checkpoint(args: Args, agent: Agent) -> dict[str, Any]:
-    checkpoint = load(checkpoint_path(args), "checkpoint")
-    agent.load_state_dict(checkpoint["agent"])
-    asked = asdict(replace(args, device="", run_dir="", capture_video=False))  # each question gets a folder of its own
-    folder = Path(args.run_dir, "eval", f"step-{checkpoint['step']}__{fingerprint(asked)}")
-    scores = evaluate(args, agent, videos=folder / "videos")
-    if args.capture_video:
-        print(f"Wrote GIFs into {folder / 'videos'}")
-    findings = {
-        "eval": scores,
-        "detector_id": detector_id(agent),
-        "started_from": checkpoint["kept"].get("started_from"),
-    }
-    return write_result(folder, args, checkpoint["step"], checkpoint["seconds"], findings)
-
-
-@torch.no_grad()
-def attention_view(agent: Agent, frames: np.ndarray) -> dict[str, Any]:
-    """What --capture-video shows beside the frames: the arguments of `hunter_env.draw_view`."""
-    (pixels,) = perceive(agent, frames)
-    cells = agent.norm(encode(agent.encoder, pixels, agent.args.bfloat16))
-    return {"attention": agent.block.attention.weights(cells).cpu().numpy()}
+    return hunter_env.evaluate_run(play, args, folder)
 
 
 # ---------------------------------------------------------------------------------------------------------------- Files
 
 
-class Run(contextlib.ExitStack):
-    """A run's folder while it trains: checkpoints of the `parts` and of `kept`, curves, progress and stop signals."""
+class Run:
+    """A run while it trains. Its checkpoints hold the `parts`, and whatever is put into `kept`."""
 
-    def __init__(self, args: Args, total: int, checkpoint: dict[str, Any] | None, **parts: Any) -> None:
-        super().__init__()
-        self.args, self.total, self.parts, self.folder = args, total, parts, Path(args.run_dir)
-        self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
-        self.kept: dict[str, Any] = {}
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise SystemExit(f"another process is training in {self.folder}") from None
-        except (NotImplementedError, OSError):
-            pass  # some cluster file systems have no locks
-        try:
-            if checkpoint:
-                self.restore(checkpoint)
-            self.tracker = self.start_tracking() if args.track else None
-            if not checkpoint:
-                self.save()
-            self.writer = self.enter_context(SummaryWriter(self.folder))
-            if not self.step:
-                lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
-                self.writer.add_text("hyperparameters", "\n".join(lines), 0)
-            self.hear_signals()
-            print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
-            self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
-        except BaseException:
-            self.close()  # let go of the lock and the signals
-            raise
-        self.began, self.printed = time.monotonic() - self.seconds, -math.inf
+    def __init__(self, args: Args, identity: Record, total: int, parts: Record) -> None:
+        self.args, self.identity, self.total, self.parts = args, identity, total, parts
+        self.folder, self.step, self.seconds, self.saved_at = Path(args.run_dir), 0, 0.0, -math.inf
+        self.kept: Record = {}
+        self.unlogged: list[tuple[str, float, int]] = []  # they wait for a checkpoint, so that no step shows twice
+        if checkpoint := last_checkpoint(args):
+            for name, part in parts.items():
+                part.load_state_dict(checkpoint[name])
+            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+            torch.set_rng_state(checkpoint["rng"])
+        if args.track:
+            self.kept["wandb_id"] = start_tracking(args, self.kept.get("wandb_id"))
+        self.writer = SummaryWriter(self.folder)
+        lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
+        self.writer.add_text("hyperparameters", "\n".join(lines), self.step)
+        self.began = time.monotonic() - self.seconds
+        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
 
     def advance(self, step: int, scalars: dict[str, float]) -> None:
         """Record that training has reached `step`."""
-        if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
-            raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
-        due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
+        if not all(map(math.isfinite, scalars.values())):
+            raise SystemExit("a loss is not finite: begin again with a lower --learning-rate and a new --run-dir")
+        is_due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
         self.step, self.seconds = step, time.monotonic() - self.began
-        scalars = scalars | {"charts/SPS": step / self.seconds}
-        for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.tracker:
-            self.tracker.log(scalars | {"global_step": step}, step=step)
-        try:
-            self.show_progress(scalars)
-        except OSError:  # nobody reads it any more, as after `| head`: stop as SIGPIPE would, but save
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            self.stop_signal = self.stop_signal or 13
-        stop = self.stop_signal
-        if due or stop:
-            self.writer.flush()
+        speed = step / self.seconds
+        self.unlogged += [(tag, value, step) for tag, value in (scalars | {"charts/SPS": speed}).items()]
+        if is_due or self.seconds > self.saved_at + SAVE_SECONDS:
             self.save()
-        if stop:
-            with contextlib.suppress(OSError):
-                tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
-            raise SystemExit(128 + stop)
-
-    def show_progress(self, scalars: dict[str, float]) -> None:
-        if (mean := scalars.get("charts/episodic_return")) is not None:
-            self.status = f"return {mean:{hunter_env.number_style([mean])}}, "
-        speed = self.step / self.seconds
-        left = tqdm.format_interval((self.total - self.step) / speed)
-        self.bar.desc = f"step {self.step:,} of {self.total:,}: {self.status}{speed:,.0f} steps/s, {left} left"
-        self.bar.update(self.step - self.bar.n)
-        if self.bar.disable and (self.step == self.total or self.seconds > self.printed + 15):  # not a terminal
-            print(self.bar.desc, flush=True)
-            self.printed = self.seconds
-
-    def hear_signals(self) -> None:
-        """A signal is only noted: `advance` acts on it, when the state is whole. A second Ctrl-C does not wait."""
-
-        def note(number: int, _frame: Any) -> None:
-            self.stop_signal = number
-            if number == signal.SIGINT:
-                signal.signal(number, signal.SIG_DFL)
-                with contextlib.suppress(OSError):
-                    os.write(2, b"\nSaving after this update. Ctrl-C again quits without that.\n")
-
-        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
-            for number in hunter_env.STOP_SIGNALS:
-                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-                if not under_nohup:
-                    self.callback(signal.signal, number, signal.signal(number, note))
-
-    def start_tracking(self) -> Any:
-        """A resumed run goes on in the same Weights & Biases run."""
-        import wandb
-
-        try:
-            tracker = wandb.init(
-                project=self.args.wandb_project_name,
-                entity=self.args.wandb_entity,
-                name=self.folder.name,
-                config=asdict(self.args),
-                dir=self.folder,
-                id=self.kept.get("wandb_id"),
-                resume="allow",
-            )
-        except wandb.Error as error:
-            raise SystemExit(f"--track: Weights & Biases did not start: {' '.join(str(error).split())}") from None
-        self.kept["wandb_id"] = tracker.id
-        return self.enter_context(tracker)
-
-    def logs(self) -> list[Path]:
-        return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
+            mean = scalars.get("charts/episodic_return")
+            status = "" if mean is None else f"return {mean:.3g}, "
+            left = timedelta(seconds=round((self.total - step) / speed))
+            print(f"step {step:,} of {self.total:,}: {status}{speed:,.0f} steps/s, {left} left", flush=True)
 
     def save(self) -> None:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
-        state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
-        store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        for name, part in self.parts.items():
-            part.load_state_dict(checkpoint[name])
-        self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
-        torch.set_rng_state(checkpoint["rng"])
-        for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
-            os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, self.identity | state)
+        for point in self.unlogged:
+            self.writer.add_scalar(*point)
+        self.writer.flush()
+        self.unlogged, self.saved_at = [], self.seconds
 
 
-def checkpoint_path(args: Args) -> Path:
-    if not args.pretrained:
-        return Path(args.run_dir, "checkpoint.pt")
-    path = WEIGHTS / f"{SCRIPT}-agent.pt"
-    if not path.exists():
-        raise SystemExit(f"--pretrained: no trained agent ships for {SCRIPT}.py; there is one for ocarl_ppo.py")
-    return path
+@contextlib.contextmanager
+def open_run(args: Args, identity: Record, total: int, parts: Record) -> Iterator[Run]:
+    """Lock the run's folder, and begin or resume."""
+    Path(args.run_dir).mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(Path(args.run_dir, ".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise SystemExit(f"another process is training in {args.run_dir}") from None
+    except (NotImplementedError, OSError):  # as on some clusters
+        hunter_env.warn(f"{args.run_dir} cannot be locked, so start no second run in it.")
+    try:
+        run = Run(args, admit(args, identity), total, parts)
+        with run.writer:
+            yield run
+    except OSError as error:
+        raise SystemExit(f"{args.run_dir} has stopped: {error}. The same command resumes it") from None
+    finally:
+        lock.release()
 
 
-def load_checkpoint(path: str | Path) -> dict[str, Any]:
-    """`path` is a run's folder or the file itself."""
-    return load(Path(path, "checkpoint.pt") if Path(path).is_dir() else Path(path), "checkpoint")
+def start_tracking(args: Args, run_id: str | None) -> str:
+    """Send TensorBoard's curves to Weights & Biases too, under the same id when a run is resumed."""
+    try:
+        import wandb
+
+        options: Record = {"project": args.wandb_project_name, "entity": args.wandb_entity, "config": asdict(args)}
+        options |= {"name": Path(args.run_dir).name, "dir": args.run_dir, "id": run_id}
+        return wandb.init(resume="allow", sync_tensorboard=True, **options).id
+    except Exception as error:
+        raise SystemExit(f"--track needs `pip install wandb` and a login: {error}") from None
 
 
-def stored_args(contents: dict[str, Any]) -> Args:
-    """The settings in a file. A flag that is newer than the file takes its default."""
-    known = vars(Args())
-    if gone := [f"{flag(name)} {value}" for name, value in contents["args"].items() if name not in known]:
-        hunter_env.warn(f"The run was made with {', '.join(gone)}, which {SCRIPT}.py no longer has: it is ignored.")
-    return Args(**{name: value for name, value in contents["args"].items() if name in known})
+def admit(args: Args, identity: Record) -> Record:
+    """Refuse a folder that holds another run. Returns the identity, with what the run has recorded before."""
+    earlier = earlier_run(args)
+    identity = {name: earlier.get(name) for name in ("source_id", "started_from")} | identity
+    if not earlier:
+        return identity
+    for name, old in changes(stored_args(earlier), args).items():
+        if not may_differ(args, name, old):
+            raise SystemExit(f"{args.run_dir} began with {flag(name)} {old}: keep that, or choose another --run-dir")
+    for name, now in identity.items():
+        if name.endswith("_id") and earlier.get(name) not in (None, now):
+            raise SystemExit(f"the {name[:-3]} has changed since {args.run_dir} began: choose another --run-dir")
+    for name, what in (("code", f"{SCRIPT}.py"), ("game_code", "the game")):
+        identity[name], has_changed = hunter_env.lineage(earlier.get(name), identity[name])
+        if has_changed and not args.trust_code:
+            advice = "begin a new run with --exp-name or --run-dir, or add --trust-code if that is harmless"
+            raise SystemExit(f"{what} has changed since it trained {args.run_dir}: {advice}")
+    return identity
 
 
-def earlier_run(args: Args) -> dict[str, Any] | None:
-    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
-    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
-        if path.exists():
-            earlier = load(path, path.stem)
-            theirs = changes(stored_args(earlier), args)
-            if theirs := {name: old for name, old in theirs.items() if not has_moved(args, name, old)}:
-                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
-                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
-            if earlier.get("code", CODE) != CODE:
-                hunter_env.warn(
-                    f"{SCRIPT}.py has changed since it trained {args.run_dir}. "
-                    "To train the new code from the start, name a new run with --exp-name (or another --run-dir)."
-                )
-            return earlier
-    return None
+def earlier_run(args: Args) -> Record:
+    """The result in the run's folder, or else its checkpoint."""
+    result = Path(args.run_dir, "result.json")
+    return load(result, "result") if result.exists() and not args.eval_only else last_checkpoint(args)
 
 
-def has_moved(args: Args, name: str, old: Any) -> bool:
-    """Whether a flag gives the new place of a file from which the run began."""
-    new = getattr(args, name)
-    if not (isinstance(old, str) and isinstance(new, str) and Path(new).exists()):
-        return False
-    if name in ("detector", "frames"):  # their contents are compared with the checkpoint's when they are read
-        return Path(args.run_dir, "checkpoint.pt").exists()
-    return name in ("pretrained", "init_from") and not Path(old).exists()
+def last_checkpoint(args: Args) -> Record:
+    path = WEIGHTS / f"{SCRIPT}-agent.pt" if args.pretrained else Path(args.run_dir, "checkpoint.pt")
+    checkpoint = load(path, "checkpoint") if path.exists() else {}
+    if args.eval_only and not checkpoint.get("step"):
+        raise SystemExit(f"there is no checkpoint of a trained agent at {path}")
+    return checkpoint if checkpoint.get("step") else {}
 
 
-def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
-    device = pick_device(args.device)
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
+def weights_id(weights: Record) -> str:
+    tensors = [x.cpu().numpy().tobytes() for x in weights.values() if isinstance(x, Tensor)]
+    return hashlib.sha256(b"".join(tensors)).hexdigest()[:8]
+
+
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: Record) -> Record:
+    device, cpu_info = pick_device(args.device), Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
+    hardware = {"cpu": cpu[1] if cpu else platform.machine(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    defaults = {name: x for name, x in asdict(Args()).items() if not name.startswith(Args.FREE)}  # for the report
-    store(folder / "result.json", "result", args, about | findings | {"defaults": defaults})
+    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    about = {"steps": steps, "steps_per_second": steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings | {"defaults": asdict(Settings())})
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
 
 
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.processor() or platform.machine()
-
-
-def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
+def store(path: Path, kind: str, args: Args, contents: Record) -> None:
     """Write a file whole or not at all."""
-    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "code": CODE, "args": asdict(args), **contents}
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
     buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
     if path.suffix == ".json":  # indented, but with each list on one line
         buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
     else:
-        torch.save(contents, buffer)
+        torch.save(tree_map_only(Tensor, Tensor.cpu, contents), buffer)
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("wb") as file:
-            file.write(buffer.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise SystemExit(f"cannot write {path}: {error.strerror}. Any earlier version is whole") from None
+    with draft.open("wb") as file:
+        file.write(buffer.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
-def load(path: Path, kind: str) -> dict[str, Any]:
+def load(path: Path, kind: str) -> Record:
     if not path.is_file():
         raise SystemExit(f"there is no {kind} file at {path}")
-    data = path.read_bytes()
+    data = io.BytesIO(path.read_bytes())
     try:
-        if path.suffix == ".json":
-            contents = json.loads(data)
-        elif zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+        if path.suffix != ".json" and zipfile.ZipFile(data).testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
-        else:
-            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        data.seek(0)
+        contents = json.load(data) if path.suffix == ".json" else torch.load(data, "cpu", weights_only=True)
         if contents.get("format") > FORMAT:
             raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
         found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
     except Exception:  # damage shows up as almost any error
         raise SystemExit(f"{path} is cut short, damaged or not a {kind} file of this project") from None
-    if found != kind:
-        raise SystemExit(f"{path} is a {found} file, not a {kind} file")
-    if kind != "detector" and script != SCRIPT:
-        raise SystemExit(f"{path} belongs to {script}.py: use that script, or choose another --run-dir")
-    return contents
+    if found != kind or (script != SCRIPT and kind != "detector"):
+        raise SystemExit(f"{path} is a {found} file of {script}.py, not a {kind} file for {SCRIPT}.py")
+    return contents.get("kept", {}) | contents  # older checkpoints have their identity in `kept`
 
 
 # ---------------------------------------------------------------------------------------------------------------- Flags
 
-FIRST_PRESETS: dict[str, dict[str, Any]] = {  # as at commit 5060b85, whose files have no `preset_values`
-    "quick": {
-        "encoder": "patch",
-        "total_timesteps": 614_400,
-        "learning_rate": 5e-4,
-        "anneal_lr": True,
-        "num_envs": 32,
-        "num_steps": 32,
-        "gamma": 0.98,
-        "gae_lambda": 0.85,
-        "num_minibatches": 16,
-        "update_epochs": 1,
-        "ent_coef": 0.02,
-        "vf_coef": 0.1,
-        "eval_every": 61_440,
-    },
-}
-
 
 def pick_device(name: str) -> torch.device:
-    at_hand = []  # best first
-    if torch.cuda.is_available():
-        at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    elif torch.cuda.device_count() and name != "cpu":
-        hunter_env.warn("There is a GPU, but this torch cannot use it: is its driver too old?")
-    if torch.backends.mps.is_available():
-        at_hand.append("mps")
-    at_hand.append("cpu")
-    if name not in ("auto", *at_hand):
-        raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
-    return torch.device(at_hand[0] if name == "auto" else name)
-
-
-def whole_number(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
+    """A GPU is tried first, since torch may see one for which it has no kernels."""
+    wanted = name if name != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
+    try:
+        torch.ones(1, device=wanted).exp().item()
+    except Exception as error:  # each kind of device fails in its own way
+        problem = f"torch cannot use --device {wanted} ({str(error).splitlines()[0]}); pytorch.org lists its builds"
+        if name != "auto":
+            raise SystemExit(problem) from None
+        hunter_env.warn(f"{problem}. Install one for this GPU and driver. Until then, the CPU trains.")
+        return torch.device("cpu")
+    return torch.device(wanted)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+def changes(args: Args, base: Args) -> Record:
+    """The settings in which `args` differs from `base`."""
+    return {name: getattr(args, name) for name in asdict(Settings()) if getattr(args, name) != getattr(base, name)}
 
 
-def changes(args: Args, base: Args) -> dict[str, Any]:
-    """The training settings in which `args` differs from `base`."""
-    return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
+def stored_args(record: Record) -> Args:
+    """The flags in a file, but for those that hold for one command. A flag newer than the file has its default."""
+    names = asdict(Args()).keys() - {"device", "run_dir", "trust_code", "track", "capture_video"}
+    stored: Record = {
+        name: tuple(x) if isinstance(x, list) else x for name, x in record["args"].items() if name in names
+    }
+    return read_flags([], Args(**stored))
+
+
+def read_flags(words: list[str], defaults: Args) -> Args:
+    args = tyro.cli(Args, args=words, default=defaults) if words else replace(defaults)
+    return replace(args, env_id=args.env_id and hunter_env.canonical_id(args.env_id))
+
+
+def peek(words: list[str]) -> Args:
+    """The flags without --help, which waits until it can show the defaults that they choose."""
+    return read_flags([word for word in words if word not in ("-h", "--help")], Args())
 
 
 def default_folder(args: Args, base: Args, *words: Any) -> str:
@@ -1074,88 +915,31 @@ def default_folder(args: Args, base: Args, *words: Any) -> str:
     if args.exp_name:
         parts.append(hunter_env.distinct_name(args.exp_name))
     if changed := changes(args, replace(base, env_id=args.env_id, seed=args.seed, exp_name=args.exp_name)):
-        parts.append(fingerprint(changed))
+        parts.append(hunter_env.fingerprint(changed))
     return "runs/" + "__".join(parts)
 
 
-def read_flags(argv: list[str] | None, defaults: Args) -> Args:
-    """tyro, and then a check of each number against the `Range` beside its flag."""
-    line = " ".join(sys.argv[1:] if argv is None else argv)
-    for name, value in re.findall(r"(?i)(?<!\S)--(?:no[-_])?([\w-]+)[ =](true|false|yes|no|on|off|0|1)(?!\S)", line):
-        if isinstance(getattr(defaults, name.replace("-", "_"), None), bool):
-            raise SystemExit(f"{flag(name)} takes no value such as {value}: write {flag(name)} or {flag('no_' + name)}")
-    args = tyro.cli(Args, args=argv, default=defaults)
-    if args.track and importlib.util.find_spec("wandb") is None:
-        raise SystemExit("--track needs Weights & Biases: pip install wandb")
-    for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name)
-        for allowed in getattr(annotation, "__metadata__", ()):
-            if isinstance(allowed, Range) and isinstance(value, int | float):
-                high_enough = value >= allowed.low if allowed.low_allowed else value > allowed.low
-                if not (high_enough and value <= allowed.high):
-                    bound = "at least" if allowed.low_allowed else "above"
-                    raise SystemExit(
-                        f"{flag(name)} {value} must be {bound} {allowed.low}; the limit is {allowed.high:,}"
-                    )
+def over_begun_run(words: list[str], today: Args) -> Args:
+    """Once a run has begun, its stored flags are the defaults."""
+    earlier = earlier_run(today)
+    if not earlier:
+        return today
+    args = read_flags(words, replace(stored_args(earlier), run_dir=today.run_dir))
+    if not args.eval_only and (kept := changes(args, today)):
+        hunter_env.warn(f"{args.run_dir} keeps its {', '.join(f'{flag(name)} {x}' for name, x in kept.items())}.")
     return args
-
-
-def apply_preset(argv: list[str] | None, preset: Any, values: dict[str, Any]) -> Args:
-    """The flags, over a preset with these values."""
-    base = Args(preset=preset, preset_values=values, **values)
-    args = read_flags(argv, base)
-    args.env_id = hunter_env.canonical_id(args.env_id)
-    if args.pretrained:
-        args.eval_only, args.run_dir = True, args.run_dir or "runs/pretrained"
-    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, preset, args.seed)
-    return args
-
-
-def begun_with(folder: str) -> Args | None:
-    """The settings of the run in a folder, if it holds one."""
-    for path in (Path(folder, "result.json"), Path(folder, "checkpoint.pt")):
-        if path.exists():
-            return stored_args(load(path, path.stem))
-    return None
-
-
-def continues(args: Args) -> bool:
-    """Whether the run's folder holds a run with these settings."""
-    stored = begun_with(args.run_dir)
-    return stored is not None and all(has_moved(args, name, old) for name, old in changes(stored, args).items())
-
-
-def keep_begun_preset(argv: list[str] | None, today: Args) -> Args:
-    """`today`, unless the same command began a run when its preset had other values: then that run's settings."""
-    stored = begun_with(today.run_dir)
-    for values in (stored.preset_values if stored else None, FIRST_PRESETS.get(today.preset)):
-        if values is None or values == today.preset_values or not values.keys() <= vars(today).keys():
-            continue
-        args = apply_preset(argv, today.preset, values)
-        if changes(args, today) and continues(args) and not continues(today):
-            kept = ", ".join(f"{flag(name)} {old}" for name, old in changes(args, today).items())
-            hunter_env.warn(
-                f"--preset {args.preset} has changed since {args.run_dir} began, and that run keeps {kept}. "
-                "For today's values, name a new run with --exp-name (or another --run-dir)."
-            )
-            return args
-    return today
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Flags override the preset or, with --eval-only, the checkpoint's settings."""
-    preset = read_flags(argv, Args()).preset
-    args = keep_begun_preset(argv, apply_preset(argv, preset, PRESETS[preset]))
-    if args.eval_only:
-        saved = stored_args(load(checkpoint_path(args), "checkpoint"))
-        saved = replace(saved, run_dir=args.run_dir, device="auto", eval_only=True, capture_video=False, track=False)
-        args = read_flags(argv, saved)
-        args.env_id = hunter_env.canonical_id(args.env_id)
-        if args.pretrained and (changed := changes(args, saved)):
-            names = ", ".join(map(flag, changed))
-            raise SystemExit(
-                f"--pretrained plays a trained agent, so {names} cannot change: name tasks with --eval-env-ids"
-            )
+    """Flags override the preset."""
+    words = sys.argv[1:] if argv is None else argv
+    given = peek(words)
+    if given.pretrained:
+        words = ["--eval-only", "--run-dir", "runs/pretrained", *words]
+    base = Args(preset=given.preset, preset_values=PRESETS[given.preset], **PRESETS[given.preset])
+    args = read_flags(words, base)
+    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, args.preset, args.seed)
+    args = over_begun_run(words, args)
     args.eval_env_ids = hunter_env.evaluation_ids(args.env_id, args.eval_env_ids)
 
     size = args.num_envs * args.num_steps
@@ -1176,15 +960,10 @@ def main(argv: list[str] | None = None) -> None:
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:
-        if hasattr(error, "__notes__"):  # raised by the game's own code, whose author needs the traceback
-            raise
         raise SystemExit(str(error)) from None
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
-            raise
-        raise SystemExit("Out of memory: ask for smaller batches, or for fewer frames or envs.") from None
     except KeyboardInterrupt:
-        raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
+        print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
+        raise SystemExit(130) from None
 
 
 if __name__ == "__main__":

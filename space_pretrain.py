@@ -17,7 +17,6 @@ import contextlib
 import ctypes
 import hashlib
 import importlib.metadata
-import importlib.util
 import io
 import json
 import math
@@ -26,15 +25,14 @@ import platform
 import re
 import shlex
 import shutil
-import signal
 import sys
-import threading
 import time
-import typing
 import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any
 
 import filelock
 import numpy as np
@@ -46,68 +44,71 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import IncrementalPCA
 from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, silhouette_score
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
+from tyro.constructors import PrimitiveConstructorSpec
 
 import hunter_env
 
 # ------------------------------------------------------------------------------------------------------------- Settings
 
 
-class Range(NamedTuple):
-    """The values that a flag may take."""
-
-    low: float
-    high: float = 2**31 - 1
-    low_allowed: bool = True
+def read_by(read: Callable[[str], Any], metavar: str) -> Any:
+    return PrimitiveConstructorSpec(1, metavar, lambda words: read(words[0]), lambda _: True, lambda x: [str(x)])
 
 
-Int = Annotated[  # an int flag that also takes 1e6
-    int,
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="INT",
-        instance_from_str=lambda words: whole_number(words),
-        is_instance=lambda value: type(value) is int,
-        str_from_instance=lambda value: [str(value)],
-    ),
-]
-Count = Annotated[Int, Range(1)]
-Positive = Annotated[float, Range(0, low_allowed=False)]
+def within(kind: type, low: float, high: float = 2**31 - 1) -> Any:
+    """Lets a flag's type check its range. A whole number may be written 1e6."""
+
+    def read(word: str) -> Any:
+        if not low <= float(word) <= high or kind(float(word)) != float(word):
+            raise ValueError(f"{word} is no {kind.__name__} from {low} to {high:,}")
+        return kind(float(word))
+
+    return read_by(read, kind.__name__.upper())
+
+
+Count = Annotated[int, within(int, 1)]
+Positive = Annotated[float, within(float, 1e-30)]
+File = Annotated[str, read_by(os.path.expanduser, "PATH")]
+Categories = Annotated[int | str, read_by(lambda word: count_or_auto(word), "INT|auto")]
+Record = dict[str, Any]  # the contents of a file, or a part of them
 
 
 @dataclass
-class Args:
-    """Train an object detector without labels. The defaults shown are Hunter's; other games have their own."""
+class Settings:
+    """What shapes training. A run is named, stored and compared by these."""
 
     env_id: str | None = None  # the game to watch, by default Hunter-Z4C4-v0; with --frames, the game that they show
-    frames: str | None = None  # learn from a folder of screenshots or an .npy file of frames, not from random play
-    num_frames: Annotated[Int, Range(1, 1_000_000)] = 100_000  # frames of random play; the most to take from --frames
-    num_categories: Annotated[Int | Literal["auto"], Range(1, 64)] = 4  # C of Eq. 2; auto picks 2 to 12 by silhouette
-    object_size: Annotated[float, Range(0, 32, low_allowed=False)] = 8.3  # an object's side in the 64x64 frame
-    background_components: Annotated[Int, Range(0, 16)] = 0  # K of Appendix B; with 0, the median frame serves
-    sigma: Positive = (
-        0.1  # pixel noise of the background (the foreground's is 1.5 times it); lower finds fainter objects
-    )
-    pca_components: Annotated[Int, Range(1, 192)] = 4  # d of Eq. 2
+    frames: File | None = None  # learn from a folder of screenshots or an .npy file of frames, not from random play
+    num_frames: Annotated[int, within(int, 1, 10**6)] = 100_000  # of random play; the most to take from --frames
+    num_categories: Categories = 4  # C of Eq. 2; auto picks 2 to 12 by silhouette
+    object_size: Annotated[float, within(float, 0.01, 32)] = 8.3  # an object's side in the 64x64 frame
+    background_components: Annotated[int, within(int, 0, 16)] = 0  # K of Appendix B; with 0, the median frame serves
+    sigma: Positive = 0.1  # the background's pixel noise, 2/3 of the foreground's; lower finds fainter objects
+    pca_components: Annotated[int, within(int, 1, 192)] = 4  # d of Eq. 2
     train_steps: Count = 2000  # gradient steps
-    batch_size: Annotated[Int, Range(1, 1024)] = 8  # frames per gradient step
+    batch_size: Annotated[int, within(int, 1, 1024)] = 8  # frames per gradient step
     learning_rate: Positive = 1e-3  # Adam's step size; it falls to 0 over the last 30% of the steps
-    seed: Annotated[Int, Range(0)] = 1  # seeds the frames, the weights and the clustering
-
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes the best at hand
-    run_dir: str = ""  # the run's folder; by default under runs/, named after the settings
+    seed: Annotated[int, within(int, 0)] = 1  # seeds the frames, the weights and the clustering
     exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+
+
+@dataclass
+class Args(Settings):
+    """Train an object detector without labels. Each game has its own defaults. The same command again resumes a run."""
+
+    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto takes a GPU with CUDA that works, or else the CPU
+    run_dir: File = ""  # the run's folder; by default under runs/, named after the settings
+    trust_code: bool = False  # go on with a run although this script or its game has changed since it began
     track: bool = False  # log to Weights & Biases too (pip install wandb)
     wandb_project_name: str = "ocarl"  # its project there
     wandb_entity: str | None = None  # and its team
-    save_every: Count = 500  # gradient steps between checkpoints
-
-    # Flags that start like this leave training as it is, and so may differ when a run is resumed.
-    FREE: ClassVar[tuple[str, ...]] = ("device", "run_dir", "track", "wandb_", "save_every")
+    save_every: Count = 500  # gradient steps between checkpoints, beside the one every 20 seconds
 
 
-RECIPES: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Record] = {  # by game
     "Hunter": {},
     "Crafter": {
         "num_categories": 8,
@@ -182,9 +183,7 @@ class Detector(nn.Module):
 
     def propose(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each cell: z_pres's logit, then the means and the raw spreads of scale (2), shift (2) and depth."""
-        frozen_on_cpu = takes_shortcuts(images) and not torch.is_grad_enabled()
-        grid = cpu_convolutions(self.grid, images) if frozen_on_cpu else self.grid(images)
-        pres_logit, mean, raw_std = grid.flatten(2).mT.split([1, 5, 5], 2)
+        pres_logit, mean, raw_std = self.grid(images).flatten(2).mT.split([1, 5, 5], 2)
         return 8.8 * pres_logit[..., 0].tanh(), mean, raw_std  # SPACE's bound keeps the probability off 0 and 1
 
     def boxes(self, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -455,10 +454,9 @@ def find_objects(detector: Detector, frames: np.ndarray) -> tuple[Tensor, Tensor
     return corners, glimpses, appearances
 
 
-def cluster(detector: Detector, frames: np.ndarray, args: Args) -> dict[str, Any]:
+def cluster(detector: Detector, frames: np.ndarray, args: Args) -> Record:
     """Fit Eq. 2 to the objects in these frames and store it in `detector.category`. Returns what was found."""
     corners, _, objects = (x.numpy() for x in find_objects(detector, frames))
-    check_objects(objects, len(frames), args)
     if detector.relative:
         objects = even_out(objects, corners, args.seed)
     pca = IncrementalPCA(args.pca_components, batch_size=4096).fit(objects)
@@ -514,11 +512,11 @@ def elbo_step(
     return terms | {"elbo": elbo, "grad_norm": grad_norm}
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args) -> Record:
     """Train or resume the run that `parse_args` described, and write its detector. Returns its result."""
-    device, earlier = pick_device(args.device), earlier_training(args)
-    frames, frames_id = given_frames(args, earlier)
-    if earlier and earlier["kind"] == "result":
+    frames, identity = prepare(args)
+    earlier = earlier_run(args)
+    if earlier.get("kind") == "result" and not clusters_again(args, earlier):
         print(f"{args.run_dir} is finished.")
         return earlier
     grids = np.empty(0)
@@ -529,10 +527,9 @@ def train(args: Args) -> dict[str, Any]:
     # Train SPACE by its ELBO.
     torch.manual_seed(args.seed)
     median = to_images(torch.from_numpy(np.median(shuffled[:1000], 0, keepdims=True)))[0].contiguous()
-    model = Space(args, median).to(device)
+    model = Space(args, median).to(pick_device(args.device))
     optimizer = torch.optim.Adam(model.parameters(), args.learning_rate, fused=True)
-    with Run(args, args.train_steps, earlier, model=model, optimizer=optimizer) as run:
-        run.kept["frames_id"] = frames_id
+    with open_run(args, identity, args.train_steps, {"model": model, "optimizer": optimizer}) as run:
         while run.step < args.train_steps:
             steps = range(run.step, min(run.step + LOG_EVERY, args.train_steps))
             history = []
@@ -543,10 +540,10 @@ def train(args: Args) -> dict[str, Any]:
             run.kept.setdefault("curve", []).append([steps.stop, round(means["elbo"], 1)])
             run.advance(steps.stop, {f"losses/{name}": mean for name, mean in means.items()})
 
-    # Cluster what it finds. That completes the detector: only then may the truth be looked at.
-    detector = model.foreground.detector.cpu()
-    clusters = cluster(detector, shuffled, args)
-    return publish(run, detector, clusters, shuffled, grids)
+        # Cluster what it finds. That completes the detector: only then may the truth be looked at.
+        detector = model.foreground.detector.cpu()
+        check_objects(args, detector, shuffled)
+        return publish(run, detector, cluster(detector, shuffled, args), shuffled, grids)
 
 
 # ======================================================================================================================
@@ -555,37 +552,36 @@ def train(args: Args) -> dict[str, Any]:
 
 SCRIPT = Path(__file__).stem
 FORMAT = 1  # numbers the layout of every file written here
-CODE = hashlib.sha256(Path(__file__).read_text(encoding="utf-8").encode()).hexdigest()[:8]  # tells edits apart
-
-
-# --------------------------------------------------------------------------------------------------- Shortcuts on a CPU
-
-
-def cpu_convolutions(layers: nn.Sequential, x: Tensor) -> Tensor:
-    """`layers(x)` with channels first in memory, where GroupNorm is fastest, and 1x1 convolutions as products."""
-    for layer in layers:
-        if not isinstance(layer, nn.Conv2d):
-            x = layer(x)
-        elif layer.kernel_size == (1, 1) and layer.bias is not None:
-            weight = layer.weight.flatten(1).expand(len(x), -1, -1)
-            x = torch.baddbmm(layer.bias[:, None], weight, x.flatten(2)).unflatten(2, x.shape[2:])
-        else:
-            x = F.conv2d(x, layer.weight.contiguous(), layer.bias, layer.stride, layer.padding).contiguous()
-    return x
-
+CODE = hunter_env.code_id(__file__)
+SAVE_SECONDS = 20  # stopping is killing, so checkpoints are frequent
 
 # -------------------------------------------------------------------------------------------------- Around the training
 
 
-def earlier_training(args: Args) -> dict[str, Any] | None:
-    """As `earlier_run`, but the clustering's flags may differ: then the checkpoint is taken up and clustered again."""
-    result, checkpoint = Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")
-    if not checkpoint.exists():
-        return earlier_run(args)
-    then = stored_args(load(result, "result") if result.exists() else load(checkpoint, "checkpoint"))
-    as_then = replace(args, num_categories=then.num_categories, pca_components=then.pca_components)
-    earlier = earlier_run(as_then)
-    return earlier if as_then == args else load(checkpoint, "checkpoint")
+def prepare(args: Args) -> tuple[np.ndarray, Record]:
+    """The frames of --frames, if any, and the run's identity: what makes it this run, beside its settings."""
+    pick_device(args.device)
+    if not args.frames:
+        hunter_env.count_actions(args.env_id or "")
+        return np.empty(0), admit(args, {"code": CODE, "game_code": hunter_env.game_code(args.env_id or "")})
+    frames = read_frames(Path(args.frames), args.num_frames)
+    frames_id = hashlib.sha256(frames.data).hexdigest()[:8]
+    return frames, admit(args, {"code": CODE, "game_code": "v1", "frames_id": frames_id})
+
+
+def may_differ(args: Args, name: str, old: Any) -> bool:
+    """Whether a setting may differ from a begun run's. The frames may move, and a checkpoint may be clustered again."""
+    if name in ("num_categories", "pca_components"):
+        return bool(last_checkpoint(args))
+    return name == "frames" and bool(old and args.frames)
+
+
+def clusters_again(args: Args, earlier: Record) -> bool:
+    return bool(changes(stored_args(earlier), args).keys() - {"frames"})
+
+
+def count_or_auto(word: str) -> int | str:
+    return word if word == "auto" else within(int, 1, 64).instance_from_str([word])
 
 
 def keep_earlier_detector(folder: Path) -> None:
@@ -600,52 +596,37 @@ def keep_earlier_detector(folder: Path) -> None:
         print(f"The earlier detector is kept in {kept}.")
 
 
-def given_frames(args: Args, earlier: dict[str, Any] | None) -> tuple[np.ndarray, str | None]:
-    """The frames of --frames and their hash, which a run that has begun must find unchanged."""
-    if not args.frames:
-        return np.empty(0), None
-    expected = earlier and earlier.get("kept", earlier).get("frames_id")
-    for by_stride in (False, True):
-        frames = read_frames(Path(args.frames), args.num_frames, by_stride)
-        frames_id = hashlib.sha256(frames.data).hexdigest()[:8]
-        if expected in (None, frames_id):
-            return frames, frames_id
-    raise SystemExit(f"--frames {args.frames} has changed since {args.run_dir} began: choose another --run-dir")
-
-
-def check_objects(objects: np.ndarray, num_frames: int, args: Args) -> None:
-    if len(objects) > 0.95 * GRID * GRID * num_frames:
-        raise SystemExit(
-            "nearly every cell fires, so the background was taken for objects: "
-            "raise --sigma, or let --background-components 3 explain a background that changes"
-        )
-    if len(objects) < max(0.01 * num_frames, 20, args.pca_components):
-        raise SystemExit(
-            "almost no cell fires, so no objects were found: "
-            "lower --sigma, raise --train-steps, or check --object-size and that something moves in the frames"
-        )
+def check_objects(args: Args, detector: Detector, frames: np.ndarray) -> None:
+    """Refuse a detector that fires everywhere or nowhere. It leaves its picture, which shows why."""
+    count = len(find_objects(detector, frames)[0])
+    if count > 0.95 * GRID * GRID * len(frames):
+        problem = "nearly every cell fires: raise --sigma, or let --background-components 3 explain a changing ground"
+    elif count < max(0.01 * len(frames), 20, args.pca_components):
+        problem = "almost no cell fires: lower --sigma, raise --train-steps, or check --object-size and what moves"
+    else:
+        return
+    picture = Path(args.run_dir, "boxes-refused.png")
+    draw_boxes(detector, frames).save(picture)
+    raise SystemExit(f"{problem}. Look at {picture}, and begin again with a new --run-dir")
 
 
 def counts_to_try(objects: np.ndarray, args: Args) -> list[int]:
     """The numbers of categories that were asked for and that these objects can fill."""
     distinct = len(np.unique(objects.round(2), axis=0))
-    asked = range(2, 13) if args.num_categories == "auto" else [args.num_categories]
+    asked = range(2, 13) if args.num_categories == "auto" else [int(args.num_categories)]
     if min(asked) > distinct:
         raise SystemExit(f"only {distinct} different objects were found: ask for fewer with --num-categories")
     return [count for count in asked if count <= distinct]
 
 
-def publish(
-    run: "Run", detector: Detector, clusters: dict[str, Any], frames: np.ndarray, grids: np.ndarray
-) -> dict[str, Any]:
+def publish(run: "Run", detector: Detector, clusters: Record, frames: np.ndarray, grids: np.ndarray) -> Record:
     """Score and name the categories where the game has a true grid. Write the pictures, detector and result."""
-    args, env_id = run.args, run.args.env_id or ""
+    args, curve = run.args, run.kept["curve"]
     names = ["unnamed"] * clusters["num_categories"]
-    findings = {"eval": {}, **run.kept}
-    findings["curve"] = findings["curve"][:: math.ceil(len(findings["curve"]) / 50)]
-    if truth := hunter_env.true_kinds(env_id):
-        kinds, side = truth
-        unseen, unseen_grids = collect(env_id, max(1000, args.num_frames // 5), hunter_env.EVAL_SEED)
+    findings: Record = run.identity | {"eval": {}, "curve": curve[:: math.ceil(len(curve) / 50)]}
+    if args.env_id and (game := hunter_env.game_for(args.env_id)).kinds:
+        kinds, side = game.kinds, game.tile
+        unseen, unseen_grids = collect(args.env_id, max(1000, args.num_frames // 5), hunter_env.evaluation_seed(0))
         discovery, names = score(label_tiles(detector, unseen, side), unseen_grids, kinds, len(names))
         print(json.dumps(discovery, indent=1))
         counts = {kind: float((grids == k).sum() / len(grids)) for k, kind in enumerate(kinds) if len(grids)}
@@ -660,9 +641,10 @@ def publish(
 def write_detector(detector: Detector, names: list[str], args: Args) -> str:
     """Write detector.pt, and return the hash of its weights."""
     path, weights = Path(args.run_dir, "detector.pt"), dict(detector.state_dict())
-    settings = {name: x for name, x in asdict(args).items() if x not in (None, "") and not name.startswith(Args.FREE)}
-    contents: dict[str, Any] = {
-        "id": fingerprint({name: tensor.tolist() for name, tensor in weights.items()}),
+    settings = {name: x for name in asdict(Settings()) if (x := getattr(args, name)) not in (None, "")}
+    contents: Record = {
+        "code": CODE,
+        "id": hunter_env.fingerprint({name: tensor.tolist() for name, tensor in weights.items()}),
         "command": f"python {SCRIPT}.py " + " ".join(shlex.join([flag(name), str(x)]) for name, x in settings.items()),
         "game": args.env_id and hunter_env.game_of(args.env_id),
         "names": names,
@@ -676,6 +658,8 @@ def write_detector(detector: Detector, names: list[str], args: Args) -> str:
 
 # --------------------------------------------------------------------------------------------------------------- Frames
 
+RUNS_PICTURES = ("boxes.png", "boxes-refused.png", "categories.png", "model.png")
+
 
 def collect(env_id: str, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Frames of random play (count, 64, 64, 3), and their true grids, which are empty for a game without any."""
@@ -683,7 +667,7 @@ def collect(env_id: str, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]
     policy = hunter_env.random_policy(hunter_env.count_actions(env_id), seed)
     print(f"Collecting {count:,} frames of {env_id}", flush=True)
     frames, grids = np.empty((count, *hunter_env.FRAME_SHAPE), np.uint8), []
-    with contextlib.closing(hunter_env.make_envs(env_id, num_envs)) as envs:
+    with contextlib.closing(hunter_env.make_envs(env_id, num_envs, seed)) as envs:
         seen, info = envs.reset(seed=seed)
         for first in tqdm(range(0, count, num_envs), "Frames", disable=None, leave=False, unit_scale=num_envs):
             frames[first : first + num_envs] = seen[: count - first]
@@ -712,30 +696,31 @@ def flatten_alpha(pixels: np.ndarray, source: str) -> np.ndarray:
     return hunter_env.to_frame(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
 
 
-def spread(count: int, limit: int, by_stride: bool) -> np.ndarray:
-    """The indices of `limit` of `count` things, evenly spread, or of all if there are no more."""
-    if by_stride or count <= limit:
-        return np.arange(0, count, math.ceil(count / limit))
-    return np.arange(limit) * count // limit
+def spread(things: Any, limit: int) -> list[Any]:
+    """`limit` of the things, evenly spread, or all if there are no more."""
+    count = min(limit, len(things))
+    return [things[i * len(things) // count] for i in range(count)]
 
 
-def files_below(folder: Path, follow_links: bool) -> list[Path]:
+def files_below(folder: Path) -> list[Path]:
     """Without hidden files, and without the pictures that this project's runs and reports drew."""
     files, visited = [], set()
-    for place, folders, names in os.walk(folder, followlinks=follow_links):
+    for place, folders, names in os.walk(folder, followlinks=True):
         if Path(place).resolve() in visited:  # a link that leads back
             folders.clear()
             continue
         visited.add(Path(place).resolve())
         folders[:] = sorted(name for name in folders if name[0] != ".")
-        ours = {"boxes.png", "categories.png", "model.png"} if {"checkpoint.pt", "result.json"} & {*names} else set()
-        if {"report.md", "runs.csv"} <= {*names}:
-            ours = {name for name in names if name.endswith(".png")}
-        files += [Path(place, name) for name in names if name[0] != "." and name not in ours]
+        is_run = {"checkpoint.pt", "result.json"} & {*names}
+        is_report = {"report.md", "runs.csv"} <= {*names}
+        for name in names:
+            is_ours = name in RUNS_PICTURES if is_run else is_report and name.endswith(".png")
+            if name[0] != "." and not is_ours:
+                files.append(Path(place, name))
     return sorted(files)
 
 
-def read_array(path: Path, limit: int, by_stride: bool = False) -> np.ndarray:
+def read_array(path: Path, limit: int) -> np.ndarray:
     try:
         array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except ValueError as error:
@@ -749,7 +734,7 @@ def read_array(path: Path, limit: int, by_stride: bool = False) -> np.ndarray:
         raise SystemExit(f"{path} has shape {shape}, which is not clearly many frames: save them as (N, H, W, 3)")
     if array.dtype.kind not in "uif" or not array.size:
         raise SystemExit(f"{path} holds {array.size} values of type {array.dtype}: save frames as uint8, 0 to 255")
-    chosen = [array[i] for i in spread(len(array), limit, by_stride)]  # views, which are read one at a time
+    chosen = spread(array, limit)  # views, which are read one at a time
     low, high = np.min([x.min() for x in chosen]), np.max([x.max() for x in chosen])
     scale = 255 if array.dtype.kind == "f" and high <= 1 else 1
     if not 0 <= low <= high <= 255 or (scale == 1 and array.dtype.kind == "f" and any((x % 1).any() for x in chosen)):
@@ -760,13 +745,10 @@ def read_array(path: Path, limit: int, by_stride: bool = False) -> np.ndarray:
     return np.stack([flatten_alpha(np.rint(x * float(scale)).astype(np.uint8), f"a frame of {path}") for x in progress])
 
 
-def read_frames(path: Path, limit: int, by_stride: bool = False) -> np.ndarray:
-    """At most `limit` frames, evenly spread, from an .npy file or from the pictures in and below a folder.
-
-    `by_stride` takes every nth and follows no links. Runs begun at commit 5060b85 need that to resume.
-    """
+def read_frames(path: Path, limit: int) -> np.ndarray:
+    """At most `limit` frames, evenly spread, from an .npy file or from the pictures in and below a folder."""
     if path.is_dir():
-        files = files_below(path, follow_links=not by_stride)
+        files = files_below(path)
         pictures = [x for x in files if x.suffix.lower() in (".png", ".jpg", ".jpeg", ".bmp", ".webp") and x.is_file()]
         if arrays := [x for x in files if x.suffix.lower() == ".npy"]:
             raise SystemExit(f"{path} holds {arrays[0].name}: give --frames that file, or a folder of pictures alone")
@@ -774,10 +756,11 @@ def read_frames(path: Path, limit: int, by_stride: bool = False) -> np.ndarray:
             raise SystemExit(f"{path} holds no PNG or JPEG pictures")
         strays = sum(x.is_file() for x in files) - len(pictures)
         print(f"Found {len(pictures):,} pictures; ignoring {strays} other files.")
-        chosen = [pictures[i] for i in spread(len(pictures), limit, by_stride)]
-        frames = np.stack([read_picture(x) for x in tqdm(chosen, "Pictures", disable=None, leave=False)])
+        frames = np.stack(
+            [read_picture(x) for x in tqdm(spread(pictures, limit), "Pictures", disable=None, leave=False)]
+        )
     elif path.suffix.lower() == ".npy" and path.exists():
-        frames = read_array(path, limit, by_stride)
+        frames = read_array(path, limit)
     else:
         problem = "is neither a folder of pictures nor an .npy file" if path.exists() else "does not exist"
         raise SystemExit(f"--frames {path} {problem}")
@@ -841,9 +824,8 @@ def draw_categories(detector: Detector, frames: np.ndarray, names: list[str]) ->
     _, glimpses, appearances = find_objects(detector, frames)
     categories, pen = detector.category(appearances).argmax(1), ImageDraw.Draw(sheet)
     for c, name in enumerate(names):
-        members = (
-            (255 * glimpses[categories == c]).round().byte().view(-1, 3, GLIMPSE, GLIMPSE).permute(0, 2, 3, 1).numpy()
-        )
+        pixels = (255 * glimpses[categories == c]).round().byte()
+        members = pixels.view(-1, 3, GLIMPSE, GLIMPSE).permute(0, 2, 3, 1).numpy()
         pen.rectangle((0, 44 * c + 2, 14, 44 * c + 41), fill=colour(c))
         pen.text((22, 44 * c + 5), f"{c + 1}  {name}\n{len(members) / len(frames):.2f} a frame", "black", font_size=14)
         for i, member in enumerate(members[:: max(1, len(members) // 20)][:20]):
@@ -854,260 +836,208 @@ def draw_categories(detector: Detector, frames: np.ndarray, names: list[str]) ->
 # ---------------------------------------------------------------------------------------------------------------- Files
 
 
-class Run(contextlib.ExitStack):
-    """A run's folder while it trains: checkpoints of the `parts` and of `kept`, curves, progress and stop signals."""
+class Run:
+    """A run while it trains. Its checkpoints hold the `parts`, and whatever is put into `kept`."""
 
-    def __init__(self, args: Args, total: int, checkpoint: dict[str, Any] | None, **parts: Any) -> None:
-        super().__init__()
-        self.args, self.total, self.parts, self.folder = args, total, parts, Path(args.run_dir)
-        self.step, self.seconds, self.stop_signal, self.status = 0, 0.0, 0, ""
-        self.kept: dict[str, Any] = {}
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise SystemExit(f"another process is training in {self.folder}") from None
-        except (NotImplementedError, OSError):
-            pass  # some cluster file systems have no locks
-        try:
-            if checkpoint:
-                self.restore(checkpoint)
-            self.tracker = self.start_tracking() if args.track else None
-            if not checkpoint:
-                self.save()
-            self.writer = self.enter_context(SummaryWriter(self.folder))
-            if not self.step:
-                lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
-                self.writer.add_text("hyperparameters", "\n".join(lines), 0)
-            self.hear_signals()
-            print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
-            self.bar = self.enter_context(tqdm(total=total, disable=None, bar_format="{percentage:3.0f}% {bar} {desc}"))
-        except BaseException:
-            self.close()  # let go of the lock and the signals
-            raise
-        self.began, self.printed = time.monotonic() - self.seconds, -math.inf
+    def __init__(self, args: Args, identity: Record, total: int, parts: Record) -> None:
+        self.args, self.identity, self.total, self.parts = args, identity, total, parts
+        self.folder, self.step, self.seconds, self.saved_at = Path(args.run_dir), 0, 0.0, -math.inf
+        self.kept: Record = {}
+        self.unlogged: list[tuple[str, float, int]] = []  # they wait for a checkpoint, so that no step shows twice
+        if checkpoint := last_checkpoint(args):
+            for name, part in parts.items():
+                part.load_state_dict(checkpoint[name])
+            self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
+            torch.set_rng_state(checkpoint["rng"])
+        if args.track:
+            self.kept["wandb_id"] = start_tracking(args, self.kept.get("wandb_id"))
+        self.writer = SummaryWriter(self.folder)
+        lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
+        self.writer.add_text("hyperparameters", "\n".join(lines), self.step)
+        self.began = time.monotonic() - self.seconds
+        print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
 
     def advance(self, step: int, scalars: dict[str, float]) -> None:
         """Record that training has reached `step`."""
-        if broken := [tag for tag, value in scalars.items() if not math.isfinite(value)]:
-            raise SystemExit(f"{broken[0]} is not finite: lower --learning-rate. The last good checkpoint is kept")
-        due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
+        if not all(map(math.isfinite, scalars.values())):
+            raise SystemExit("a loss is not finite: begin again with a lower --learning-rate and a new --run-dir")
+        is_due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
         self.step, self.seconds = step, time.monotonic() - self.began
-        scalars = scalars | {"charts/SPS": step / self.seconds}
-        for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.tracker:
-            self.tracker.log(scalars | {"global_step": step}, step=step)
-        try:
-            self.show_progress(scalars)
-        except OSError:  # nobody reads it any more, as after `| head`: stop as SIGPIPE would, but save
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            self.stop_signal = self.stop_signal or 13
-        stop = self.stop_signal
-        if due or stop:
-            self.writer.flush()
+        speed = step / self.seconds
+        self.unlogged += [(tag, value, step) for tag, value in (scalars | {"charts/SPS": speed}).items()]
+        if is_due or self.seconds > self.saved_at + SAVE_SECONDS:
             self.save()
-        if stop:
-            with contextlib.suppress(OSError):
-                tqdm.write(f"Stopped and saved at step {step:,}. The same command resumes.", sys.stderr)
-            raise SystemExit(128 + stop)
-
-    def show_progress(self, scalars: dict[str, float]) -> None:
-        if (mean := scalars.get("charts/episodic_return")) is not None:
-            self.status = f"return {mean:{hunter_env.number_style([mean])}}, "
-        speed = self.step / self.seconds
-        left = tqdm.format_interval((self.total - self.step) / speed)
-        self.bar.desc = f"step {self.step:,} of {self.total:,}: {self.status}{speed:,.0f} steps/s, {left} left"
-        self.bar.update(self.step - self.bar.n)
-        if self.bar.disable and (self.step == self.total or self.seconds > self.printed + 15):  # not a terminal
-            print(self.bar.desc, flush=True)
-            self.printed = self.seconds
-
-    def hear_signals(self) -> None:
-        """A signal is only noted: `advance` acts on it, when the state is whole. A second Ctrl-C does not wait."""
-
-        def note(number: int, _frame: Any) -> None:
-            self.stop_signal = number
-            if number == signal.SIGINT:
-                signal.signal(number, signal.SIG_DFL)
-                with contextlib.suppress(OSError):
-                    os.write(2, b"\nSaving after this update. Ctrl-C again quits without that.\n")
-
-        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
-            for number in hunter_env.STOP_SIGNALS:
-                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-                if not under_nohup:
-                    self.callback(signal.signal, number, signal.signal(number, note))
-
-    def start_tracking(self) -> Any:
-        """A resumed run goes on in the same Weights & Biases run."""
-        import wandb
-
-        try:
-            tracker = wandb.init(
-                project=self.args.wandb_project_name,
-                entity=self.args.wandb_entity,
-                name=self.folder.name,
-                config=asdict(self.args),
-                dir=self.folder,
-                id=self.kept.get("wandb_id"),
-                resume="allow",
-            )
-        except wandb.Error as error:
-            raise SystemExit(f"--track: Weights & Biases did not start: {' '.join(str(error).split())}") from None
-        self.kept["wandb_id"] = tracker.id
-        return self.enter_context(tracker)
-
-    def logs(self) -> list[Path]:
-        return [*self.folder.glob("events.out.tfevents.*"), *self.folder.glob("stats.jsonl")]
+            mean = scalars.get("charts/episodic_return")
+            status = "" if mean is None else f"return {mean:.3g}, "
+            left = timedelta(seconds=round((self.total - step) / speed))
+            print(f"step {step:,} of {self.total:,}: {status}{speed:,.0f} steps/s, {left} left", flush=True)
 
     def save(self) -> None:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
-        state["logs"] = {log.name: log.stat().st_size for log in self.logs()}
-        store(self.folder / "checkpoint.pt", "checkpoint", self.args, state)
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        for name, part in self.parts.items():
-            part.load_state_dict(checkpoint[name])
-        self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
-        torch.set_rng_state(checkpoint["rng"])
-        for log in self.logs():  # forget what was logged after the checkpoint, so that no step shows twice
-            os.truncate(log, min(log.stat().st_size, checkpoint["logs"].get(log.name, 0)))
+        store(self.folder / "checkpoint.pt", "checkpoint", self.args, self.identity | state)
+        for point in self.unlogged:
+            self.writer.add_scalar(*point)
+        self.writer.flush()
+        self.unlogged, self.saved_at = [], self.seconds
 
 
-def stored_args(contents: dict[str, Any]) -> Args:
-    """The settings in a file. A flag that is newer than the file takes its default."""
-    known = vars(Args())
-    if gone := [f"{flag(name)} {value}" for name, value in contents["args"].items() if name not in known]:
-        hunter_env.warn(f"The run was made with {', '.join(gone)}, which {SCRIPT}.py no longer has: it is ignored.")
-    return Args(**{name: value for name, value in contents["args"].items() if name in known})
+@contextlib.contextmanager
+def open_run(args: Args, identity: Record, total: int, parts: Record) -> Iterator[Run]:
+    """Lock the run's folder, and begin or resume."""
+    Path(args.run_dir).mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(Path(args.run_dir, ".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise SystemExit(f"another process is training in {args.run_dir}") from None
+    except (NotImplementedError, OSError):  # as on some clusters
+        hunter_env.warn(f"{args.run_dir} cannot be locked, so start no second run in it.")
+    try:
+        run = Run(args, admit(args, identity), total, parts)
+        with run.writer:
+            yield run
+    except OSError as error:
+        raise SystemExit(f"{args.run_dir} has stopped: {error}. The same command resumes it") from None
+    finally:
+        lock.release()
 
 
-def earlier_run(args: Args) -> dict[str, Any] | None:
-    """The result, or failing that the checkpoint, already in the run's folder. Its training settings must be ours."""
-    for path in (Path(args.run_dir, "result.json"), Path(args.run_dir, "checkpoint.pt")):
-        if path.exists():
-            earlier = load(path, path.stem)
-            theirs = changes(stored_args(earlier), args)
-            if theirs := {name: old for name, old in theirs.items() if not has_moved(args, name, old)}:
-                were = ", ".join(f"{flag(name)} {old} (not {getattr(args, name)})" for name, old in theirs.items())
-                raise SystemExit(f"{args.run_dir} holds a run with {were}: keep that, or choose another --run-dir")
-            if earlier.get("code", CODE) != CODE:
-                hunter_env.warn(
-                    f"{SCRIPT}.py has changed since it trained {args.run_dir}. "
-                    "To train the new code from the start, name a new run with --exp-name (or another --run-dir)."
-                )
-            return earlier
-    return None
+def start_tracking(args: Args, run_id: str | None) -> str:
+    """Send TensorBoard's curves to Weights & Biases too, under the same id when a run is resumed."""
+    try:
+        import wandb
+
+        options: Record = {"project": args.wandb_project_name, "entity": args.wandb_entity, "config": asdict(args)}
+        options |= {"name": Path(args.run_dir).name, "dir": args.run_dir, "id": run_id}
+        return wandb.init(resume="allow", sync_tensorboard=True, **options).id
+    except Exception as error:
+        raise SystemExit(f"--track needs `pip install wandb` and a login: {error}") from None
 
 
-def has_moved(args: Args, name: str, old: Any) -> bool:
-    """Whether a flag gives the new place of a file from which the run began."""
-    new = getattr(args, name)
-    if not (isinstance(old, str) and isinstance(new, str) and Path(new).exists()):
-        return False
-    if name in ("detector", "frames"):  # their contents are compared with the checkpoint's when they are read
-        return Path(args.run_dir, "checkpoint.pt").exists()
-    return name in ("pretrained", "init_from") and not Path(old).exists()
+def admit(args: Args, identity: Record) -> Record:
+    """Refuse a folder that holds another run. Returns the identity, with what the run has recorded before."""
+    earlier = earlier_run(args)
+    identity = {name: earlier.get(name) for name in ("source_id", "started_from")} | identity
+    if not earlier:
+        return identity
+    for name, old in changes(stored_args(earlier), args).items():
+        if not may_differ(args, name, old):
+            raise SystemExit(f"{args.run_dir} began with {flag(name)} {old}: keep that, or choose another --run-dir")
+    for name, now in identity.items():
+        if name.endswith("_id") and earlier.get(name) not in (None, now):
+            raise SystemExit(f"the {name[:-3]} has changed since {args.run_dir} began: choose another --run-dir")
+    for name, what in (("code", f"{SCRIPT}.py"), ("game_code", "the game")):
+        identity[name], has_changed = hunter_env.lineage(earlier.get(name), identity[name])
+        if has_changed and not args.trust_code:
+            advice = "begin a new run with --exp-name or --run-dir, or add --trust-code if that is harmless"
+            raise SystemExit(f"{what} has changed since it trained {args.run_dir}: {advice}")
+    return identity
 
 
-def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: dict[str, Any]) -> dict[str, Any]:
-    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
-    device = pick_device(args.device)
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
-    hardware = {"cpu": cpu_name(), "threads": torch.get_num_threads()}
+def earlier_run(args: Args) -> Record:
+    """The result in the run's folder, or else its checkpoint."""
+    result = Path(args.run_dir, "result.json")
+    return load(result, "result") if result.exists() else last_checkpoint(args)
+
+
+def last_checkpoint(args: Args) -> Record:
+    path = Path(args.run_dir, "checkpoint.pt")
+    checkpoint = load(path, "checkpoint") if path.exists() else {}
+    return checkpoint if checkpoint.get("step") else {}
+
+
+def write_result(folder: Path, args: Args, steps: int, seconds: float, findings: Record) -> Record:
+    device, cpu_info = pick_device(args.device), Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
+    hardware = {"cpu": cpu[1] if cpu else platform.machine(), "threads": torch.get_num_threads()}
     hardware["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    about = {"steps": steps, "steps_per_second": steps and steps / seconds, "versions": versions, "hardware": hardware}
-    defaults = {name: x for name, x in asdict(Args()).items() if not name.startswith(Args.FREE)}  # for the report
-    store(folder / "result.json", "result", args, about | findings | {"defaults": defaults})
+    packages = ("torch", "numpy", "scikit-learn", "gymnasium", "crafter")
+    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    about = {"steps": steps, "steps_per_second": steps / seconds, "versions": versions, "hardware": hardware}
+    store(folder / "result.json", "result", args, about | findings | {"defaults": asdict(Settings())})
     print(f"Wrote {folder / 'result.json'}")
     return load(folder / "result.json", "result")
 
 
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.processor() or platform.machine()
-
-
-def store(path: Path, kind: str, args: Args, contents: dict[str, Any]) -> None:
+def store(path: Path, kind: str, args: Args, contents: Record) -> None:
     """Write a file whole or not at all."""
-    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "code": CODE, "args": asdict(args), **contents}
+    contents = {"format": FORMAT, "kind": kind, "script": SCRIPT, "args": asdict(args), **contents}
     buffer, draft = io.BytesIO(), path.with_name(f".{path.name}.tmp")
     if path.suffix == ".json":  # indented, but with each list on one line
         buffer.write(re.sub(r"\n +(?=[-\d\[\]])", "", json.dumps(contents, indent=1) + "\n").encode())
     else:
-        torch.save(contents, buffer)
+        torch.save(tree_map_only(Tensor, Tensor.cpu, contents), buffer)
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("wb") as file:
-            file.write(buffer.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise SystemExit(f"cannot write {path}: {error.strerror}. Any earlier version is whole") from None
+    with draft.open("wb") as file:
+        file.write(buffer.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
-def load(path: Path, kind: str) -> dict[str, Any]:
+def load(path: Path, kind: str) -> Record:
     if not path.is_file():
         raise SystemExit(f"there is no {kind} file at {path}")
-    data = path.read_bytes()
+    data = io.BytesIO(path.read_bytes())
     try:
-        if path.suffix == ".json":
-            contents = json.loads(data)
-        elif zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load skips the checksums
+        if path.suffix != ".json" and zipfile.ZipFile(data).testzip():  # torch.load skips the checksums
             raise zipfile.BadZipFile
-        else:
-            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        data.seek(0)
+        contents = json.load(data) if path.suffix == ".json" else torch.load(data, "cpu", weights_only=True)
         if contents.get("format") > FORMAT:
             raise SystemExit(f"{path} has format {contents['format']}, newer than this script's {FORMAT}: update it")
         found, script, _ = contents["kind"], contents["script"], dict(contents["args"])
     except Exception:  # damage shows up as almost any error
         raise SystemExit(f"{path} is cut short, damaged or not a {kind} file of this project") from None
-    if found != kind:
-        raise SystemExit(f"{path} is a {found} file, not a {kind} file")
-    if kind != "detector" and script != SCRIPT:
-        raise SystemExit(f"{path} belongs to {script}.py: use that script, or choose another --run-dir")
-    return contents
+    if found != kind or (script != SCRIPT and kind != "detector"):
+        raise SystemExit(f"{path} is a {found} file of {script}.py, not a {kind} file for {SCRIPT}.py")
+    return contents.get("kept", {}) | contents  # older checkpoints have their identity in `kept`
 
 
 # ---------------------------------------------------------------------------------------------------------------- Flags
 
 
 def pick_device(name: str) -> torch.device:
-    at_hand = []  # best first
-    if torch.cuda.is_available():
-        at_hand += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    elif torch.cuda.device_count() and name != "cpu":
-        hunter_env.warn("There is a GPU, but this torch cannot use it: is its driver too old?")
-    if torch.backends.mps.is_available():
-        at_hand.append("mps")
-    at_hand.append("cpu")
-    if name not in ("auto", *at_hand):
-        raise SystemExit(f"--device {name} is not available here: choose from auto, {', '.join(at_hand)}")
-    return torch.device(at_hand[0] if name == "auto" else name)
-
-
-def whole_number(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
+    """A GPU is tried first, since torch may see one for which it has no kernels."""
+    wanted = name if name != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
+    try:
+        torch.ones(1, device=wanted).exp().item()
+    except Exception as error:  # each kind of device fails in its own way
+        problem = f"torch cannot use --device {wanted} ({str(error).splitlines()[0]}); pytorch.org lists its builds"
+        if name != "auto":
+            raise SystemExit(problem) from None
+        hunter_env.warn(f"{problem}. Install one for this GPU and driver. Until then, the CPU trains.")
+        return torch.device("cpu")
+    return torch.device(wanted)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+def changes(args: Args, base: Args) -> Record:
+    """The settings in which `args` differs from `base`."""
+    return {name: getattr(args, name) for name in asdict(Settings()) if getattr(args, name) != getattr(base, name)}
 
 
-def changes(args: Args, base: Args) -> dict[str, Any]:
-    """The training settings in which `args` differs from `base`."""
-    return {name: x for name, x in asdict(args).items() if x != getattr(base, name) and not name.startswith(Args.FREE)}
+def stored_args(record: Record) -> Args:
+    """The flags in a file, but for those that hold for one command. A flag newer than the file has its default."""
+    names = asdict(Args()).keys() - {"device", "run_dir", "trust_code", "track", "capture_video"}
+    stored: Record = {
+        name: tuple(x) if isinstance(x, list) else x for name, x in record["args"].items() if name in names
+    }
+    return read_flags([], Args(**stored))
+
+
+def read_flags(words: list[str], defaults: Args) -> Args:
+    args = tyro.cli(Args, args=words, default=defaults) if words else replace(defaults)
+    return replace(args, env_id=args.env_id and hunter_env.canonical_id(args.env_id))
+
+
+def peek(words: list[str]) -> Args:
+    """The flags without --help, which waits until it can show the defaults that they choose."""
+    return read_flags([word for word in words if word not in ("-h", "--help")], Args())
 
 
 def default_folder(args: Args, base: Args, *words: Any) -> str:
@@ -1116,40 +1046,30 @@ def default_folder(args: Args, base: Args, *words: Any) -> str:
     if args.exp_name:
         parts.append(hunter_env.distinct_name(args.exp_name))
     if changed := changes(args, replace(base, env_id=args.env_id, seed=args.seed, exp_name=args.exp_name)):
-        parts.append(fingerprint(changed))
+        parts.append(hunter_env.fingerprint(changed))
     return "runs/" + "__".join(parts)
 
 
-def read_flags(argv: list[str] | None, defaults: Args) -> Args:
-    """tyro, and then a check of each number against the `Range` beside its flag."""
-    line = " ".join(sys.argv[1:] if argv is None else argv)
-    for name, value in re.findall(r"(?i)(?<!\S)--(?:no[-_])?([\w-]+)[ =](true|false|yes|no|on|off|0|1)(?!\S)", line):
-        if isinstance(getattr(defaults, name.replace("-", "_"), None), bool):
-            raise SystemExit(f"{flag(name)} takes no value such as {value}: write {flag(name)} or {flag('no_' + name)}")
-    args = tyro.cli(Args, args=argv, default=defaults)
-    if args.track and importlib.util.find_spec("wandb") is None:
-        raise SystemExit("--track needs Weights & Biases: pip install wandb")
-    for name, annotation in typing.get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name)
-        for allowed in getattr(annotation, "__metadata__", ()):
-            if isinstance(allowed, Range) and isinstance(value, int | float):
-                high_enough = value >= allowed.low if allowed.low_allowed else value > allowed.low
-                if not (high_enough and value <= allowed.high):
-                    bound = "at least" if allowed.low_allowed else "above"
-                    raise SystemExit(
-                        f"{flag(name)} {value} must be {bound} {allowed.low}; the limit is {allowed.high:,}"
-                    )
+def over_begun_run(words: list[str], today: Args) -> Args:
+    """Once a run has begun, its stored flags are the defaults."""
+    earlier = earlier_run(today)
+    if not earlier:
+        return today
+    args = read_flags(words, replace(stored_args(earlier), run_dir=today.run_dir))
+    if kept := changes(args, today):
+        hunter_env.warn(f"{args.run_dir} keeps its {', '.join(f'{flag(name)} {x}' for name, x in kept.items())}.")
     return args
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Flags override the game's recipe."""
-    given = read_flags(argv, Args())
-    env_id = hunter_env.canonical_id(given.env_id or ("" if given.frames else "Hunter-Z4C4-v0"))
-    recipe = RECIPES.get(hunter_env.game_of(env_id), RECIPES["other"])
-    args = replace(read_flags(argv, Args(**recipe)), env_id=env_id or None)
-    args.run_dir = args.run_dir or default_folder(args, Args(**recipe), env_id or "frames", SCRIPT, args.seed)
-    return args
+    """Flags override the game's preset."""
+    words = sys.argv[1:] if argv is None else argv
+    given = peek(words)
+    env_id = given.env_id or (None if given.frames else "Hunter-Z4C4-v0")
+    base = Args(env_id=env_id, **PRESETS.get(hunter_env.game_of(env_id or ""), PRESETS["other"]))
+    args = read_flags(words, base)
+    args.run_dir = args.run_dir or default_folder(args, base, env_id or "frames", SCRIPT, args.seed)
+    return over_begun_run(words, args)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -1159,15 +1079,10 @@ def main(argv: list[str] | None = None) -> None:
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:
-        if hasattr(error, "__notes__"):  # raised by the game's own code, whose author needs the traceback
-            raise
         raise SystemExit(str(error)) from None
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
-            raise
-        raise SystemExit("Out of memory: ask for smaller batches, or for fewer frames or envs.") from None
     except KeyboardInterrupt:
-        raise SystemExit("Interrupted. The same command resumes from the last checkpoint.") from None
+        print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
+        raise SystemExit(130) from None
 
 
 if __name__ == "__main__":

@@ -19,12 +19,12 @@ DAYLIGHT = 140  # steps before dusk, whose noise would make the file several tim
 def main(run_dir: tyro.conf.Positional[Path], gif: Path = ROOT / "docs/images/crafter-agent.gif") -> None:
     """The first day of the first evaluation episode, with the first attention head."""
     agent = ocarl_ppo.load_agent(run_dir)
-    if not hunter_env.is_crafter(agent.args.env_id):
+    if agent.args.env_id != CRAFTER:
         raise SystemExit(f"{run_dir} was trained on {agent.args.env_id}, not on Crafter")
     torch.manual_seed(0)
-    film = hunter_env.Film(CRAFTER)
-    hunter_env.evaluate(agent.act, CRAFTER, episodes=1, watch=film.watch)
-    frames = np.stack(film.episodes[0][:DAYLIGHT])
+    seen: list[np.ndarray] = []
+    hunter_env.evaluate(agent.act, CRAFTER, episodes=1, watch=lambda before, *_: seen.extend(before))
+    frames = np.stack(seen[:DAYLIGHT])
     view = agent.view(frames)
     view["attention"] = view["attention"][:, :1]
     hunter_env.save_gif(hunter_env.draw_view(CRAFTER, frames, **view), gif, scale=1)

@@ -13,7 +13,7 @@ sys.path.insert(0, str(ROOT))
 import hunter_env  # noqa: E402
 import ocarl_ppo  # noqa: E402
 
-FOR_RESUMING = ("optimizer", "games", "rng", "logs")
+FOR_RESUMING = ("optimizer", "games", "rng", "logs", "inputs")
 
 
 def main(run_dir: tyro.conf.Positional[Path], root: Path = ROOT) -> None:

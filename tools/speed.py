@@ -1,13 +1,13 @@
 """The figures of docs/performance.md. Run it on an idle machine; each pair is measured side by side, on one thread.
 
 pip install stable-baselines3==2.9.2 && python tools/speed.py
-python tools/speed.py --parts release --against 5060b85    # beside another commit; needs git
 """
 
 import contextlib
 import io
 import json
-import os
+import platform
+import re
 import resource
 import statistics
 import subprocess
@@ -34,7 +34,7 @@ import ocarl_ppo
 
 ROLLOUT = 1024
 ROOT = Path(__file__).parents[1]
-Part = Literal["hunter", "loop", "sb3", "memory", "release", "bfloat16", "crafter"]
+Part = Literal["hunter", "loop", "sb3", "memory", "bfloat16", "crafter"]
 
 # Runs the ocarl_ppo.py in its folder one rollout at a time: it prints the seconds of each, and waits to be asked again.
 TAKE_TURNS = """
@@ -75,7 +75,7 @@ def run_script(script: ModuleType, preset: str, rollouts: int) -> list[float]:
 
 def loop_rate(script: ModuleType, preset: str, rollouts: int) -> float:
     """Steps per second of the whole training loop, after one rollout of warm-up and without evaluation."""
-    with mock.patch.object(script, "evaluate", return_value={}):
+    with mock.patch.object(script, "evaluate", return_value={"eval": {}}):
         moments = run_script(script, preset, 1 + rollouts)
     return rollouts * ROLLOUT / (moments[-1] - moments[0])
 
@@ -102,19 +102,6 @@ def rates_in_turns(contenders: list[tuple[Path, str]], rollouts: int) -> list[fl
     return (rollouts * ROLLOUT / seconds).tolist()
 
 
-def beside_release(commit: str) -> dict[str, float]:
-    figures = {}
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        for preset, rollouts in (("quick", 30), ("paper", 1)):
-            flags = f"--preset {preset}"
-            theirs, ours = rates_in_turns([(Path(folder), flags), (ROOT, flags)], rollouts)
-            figures[f"{preset} steps/s at {commit}"] = theirs
-            figures[f"{preset} now / {commit}"] = ours / theirs
-    return figures
-
-
 def hunter_rate() -> float:
     envs, actions = hunter_env.make_envs("Hunter-Z4C4-v0", 256), np.random.default_rng(0).integers(9, size=(1000, 256))
     envs.reset(seed=0)
@@ -124,22 +111,18 @@ def hunter_rate() -> float:
     return actions.size / (time.perf_counter() - began)
 
 
-def crafter_rate(plain: bool, workers: bool, steps: int) -> float:
-    """Steps for each second of CPU time, the workers' too, of 8 envs under random actions, with frames and resets."""
-
-    def cpu_seconds() -> float:
-        return sum(os.times()[:4])
-
-    with mock.patch.dict(sys.modules, {"crafter_fast": None} if plain else {}):
+def crafter_rate(plain: bool, steps: int) -> float:
+    """Steps for each second of CPU time of 8 envs under random actions, with frames and resets."""
+    with mock.patch.dict(sys.modules, {"ocarl_games.crafter_fast": None} if plain else {}):
         actions = np.random.default_rng(0).integers(17, size=(steps // 8, 8))
         with contextlib.closing(hunter_env.make_envs("Crafter-v0", 1)) as envs:  # compile first
             envs.reset(seed=0), envs.step(actions[0, :1])
-        with contextlib.closing(hunter_env.make_envs("Crafter-v0", 8, workers)) as envs:
-            began = cpu_seconds()
+        with contextlib.closing(hunter_env.make_envs("Crafter-v0", 8)) as envs:
+            began = time.process_time()
             envs.reset(seed=0)
             for action in actions:
                 envs.step(action)
-    return actions.size / (cpu_seconds() - began)
+    return actions.size / (time.process_time() - began)
 
 
 def matmul_rate() -> float:
@@ -155,7 +138,10 @@ def matmul_rate() -> float:
 def flop_per_step() -> float:
     """Of the paper preset, by torch's counter: the detector and the agent once, and each epoch's two passes."""
     args = ocarl_ppo.parse_args([])
-    agent, frames = ocarl_ppo.Agent(args, 9), torch.from_numpy(hunter_env.make_envs(args.env_id, 8).reset(seed=0)[0])
+    agent, frames = (
+        ocarl_ppo.make_agent(args, 9, {}),
+        torch.from_numpy(hunter_env.make_envs(args.env_id, 8).reset(seed=0)[0]),
+    )
     with FlopCounterMode(display=False) as counter:
         inputs = agent.perceive(frames)
         agent(*inputs)
@@ -205,16 +191,13 @@ def peak_megabytes(preset: str, rollouts: int) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def measure(part: Part, against: str = "5060b85") -> dict[str, float]:
-    if part == "release":
-        return beside_release(against)
+def measure(part: Part) -> dict[str, float]:
     if part == "bfloat16":
         plain, narrow = rates_in_turns([(ROOT, "--preset paper"), (ROOT, "--preset paper --bfloat16")], 1)
         return {"paper bfloat16 / float32": narrow / plain}
     if part == "crafter":
-        ours, plain = alone(crafter_rate, False, False, 16_000), alone(crafter_rate, True, False, 2400)
-        figures = {"crafter steps/CPU-s": ours, "plain crafter steps/CPU-s": plain, "crafter / plain": ours / plain}
-        return figures | {"crafter in workers steps/CPU-s": alone(crafter_rate, False, True, 16_000)}
+        ours, plain = alone(crafter_rate, False, 16_000), alone(crafter_rate, True, 2400)
+        return {"crafter steps/CPU-s": ours, "plain crafter steps/CPU-s": plain, "crafter / plain": ours / plain}
     if part == "hunter":
         return {"hunter steps/s": hunter_rate()}
     if part == "loop":
@@ -237,14 +220,12 @@ def measure(part: Part, against: str = "5060b85") -> dict[str, float]:
     return figures
 
 
-def main(
-    parts: tuple[Part, ...] = get_args(Part), repeats: int = 3, out: Path | None = None, against: str = "5060b85"
-) -> None:
+def main(parts: tuple[Part, ...] = get_args(Part), repeats: int = 3, out: Path | None = None) -> None:
     """Print the median and range of each figure; `out` names a JSON file for all of them. Memory is measured once."""
     torch.set_num_threads(1)
     figures: dict[str, list[float]] = {}
     for part in sorted(parts, key=lambda part: part != "memory"):  # a new process inherits this one's peak memory
-        rounds = [measure(part, against) for _ in range(1 if part == "memory" else repeats)]
+        rounds = [measure(part) for _ in range(1 if part == "memory" else repeats)]
         for name in rounds[0]:
             values = figures[name] = [round(figure[name], 3) for figure in rounds]
             print(
@@ -252,10 +233,12 @@ def main(
                 flush=True,
             )
     if out:
+        info = Path("/proc/cpuinfo")
+        cpus = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
         about = {
             "format": 1,
             "kind": "speed",
-            "cpu": ocarl_ppo.cpu_name(),
+            "cpu": cpus[0] if cpus else platform.machine(),
             "torch": torch.__version__,
         }
         out.write_text(json.dumps(about | {"figures": figures}, indent=1) + "\n")
