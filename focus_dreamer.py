@@ -1311,7 +1311,8 @@ def score_pretraining(args: Args, agent: Agent) -> Record:
     score = play(agent, env_id=args.env_id, episodes=episodes, seed=args.seed, max_steps=args.eval_max_steps)
     scores = {"eval": {args.env_id: score}}
     if args.capture_video:
-        film_explorer(agent, args.env_id, Path(args.run_dir, "videos", "explorer.gif"))
+        with aside(args.seed):
+            film_explorer(agent, args.env_id, Path(args.run_dir, "videos", "explorer.gif"))
     if hunter_env.is_hunter(args.env_id):
         explorer = Player(agent, agent.explorer)
         scores["interactions"] = count_interactions(explorer, args.env_id, episodes, args.seed, explorer.drop)

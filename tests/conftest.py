@@ -1,4 +1,7 @@
+import importlib
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,4 +18,24 @@ def as_in_a_new_process():
     import hunter_env  # after the thread count is set
 
     hunter_env.warn.cache_clear()
-    hunter_env._SHELF = hunter_env._Shelf()
+    if games := sys.modules.get("ocarl_games.gymnasium_game"):
+        games.IN_USE.clear()
+        games.RETIRED.clear()
+
+
+@pytest.fixture
+def edit(monkeypatch):
+    """Copies a script to my_ppo.py with one text replaced, and imports that."""
+
+    def edited(old="", new="", script="cnn_ppo"):
+        text = (Path(__file__).parents[1] / f"{script}.py").read_text()
+        assert old in text
+        Path("my_ppo.py").write_text(text.replace(old, new, 1))
+        sys.modules.pop("my_ppo", None)
+        importlib.invalidate_caches()
+        return importlib.import_module("my_ppo")
+
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield edited
+    sys.modules.pop("my_ppo", None)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -20,8 +21,13 @@ import smorl_ppo
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = ROOT / "ocarl_weights"
+# benchmark.sh's list, from an interpreter that only prints its arguments.
+EXPERIMENTS = subprocess.check_output(["bash", ROOT / "benchmark.sh"], env=os.environ | {"PYTHON": "echo"}, text=True)
+EXPERIMENTS = EXPERIMENTS.split("benchmark.py ", 1)[1].strip()
 PPO_SCRIPTS = [ocarl_ppo, rrl_ppo, smorl_ppo, cnn_ppo]
 every_ppo_script = pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
+
+SEED_FLAG = "    seed: Annotated"  # a copy of a script gets a new flag before this
 
 # Two rollouts of 32 steps. A flag given later overrides one given here.
 TINY = "--preset quick --device cpu --num-envs 2 --num-steps 16 --num-minibatches 2 --total-timesteps 64"
@@ -42,14 +48,14 @@ def tiny(script, flags=""):
 
 
 def agent_of(script, flags="", num_actions=9):
-    return script.Agent(script.parse_args(f"--preset quick {flags}".split()), num_actions)
+    return script.make_agent(script.parse_args(f"--preset quick {flags}".split()), num_actions, {})
 
 
 def refusal(script, flags):
     """The one line with which a script refuses these flags, or tyro's complaint about them."""
     with pytest.raises(SystemExit) as stop, contextlib.redirect_stderr(io.StringIO()) as complaint:
         script.main(flags.split())
-    message = " ".join(complaint.getvalue().split()) if stop.value.code == 2 else stop.value.code
+    message = " ".join(complaint.getvalue().replace("│", "").split()) if stop.value.code == 2 else stop.value.code
     assert isinstance(message, str) and message and "\n" not in message
     return message
 
@@ -86,6 +92,21 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.1)  # a condition may load a checkpoint, and must leave the core to the run that it watches
+
+
+def copy_project(folder="."):
+    """What a user's checkout holds, for tests that edit it."""
+    Path(folder).mkdir(exist_ok=True)
+    for path in [*ROOT.glob("*.py"), ROOT / "benchmark.sh"]:
+        shutil.copy(path, folder)
+    for name in ("ocarl_games", "ocarl_weights", "tools"):
+        shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("*.pyc"))
+
+
+def replace_in(file, old, new):
+    text = Path(file).read_text()
+    assert old in text
+    Path(file).write_text(text.replace(old, new, 1))
 
 
 def checkpoint(folder="run"):

@@ -125,7 +125,7 @@ def test_the_detector_is_frozen_deterministic_and_run_once_a_frame(script, monke
     assert same(agent.perceive(frames), agent.perceive(frames))
     propose = script.Detector.propose
     monkeypatch.setattr(script.Detector, "propose", lambda self, x: looked.append(len(x)) or propose(self, x))
-    monkeypatch.setattr(script, "evaluate", lambda *_, **__: {})
+    monkeypatch.setattr(script, "evaluate", lambda *_, **__: {"eval": {}})
     tiny(script)
     assert sum(looked) == 2 + 64  # the first frames, then one for each step
     assert all(
@@ -171,7 +171,8 @@ def test_every_agent_runs_with_the_paper_preset_and_says_that_it_is_slow(script,
 
 def test_the_attention_that_videos_show_is_the_attention_that_is_used():
     attention, cells = ocarl_ppo.SelfAttention(32, 4), torch.randn(2, 64, 32)
-    mixed = attention.weights(cells) @ attention.project(cells)[3]
+    z_hat, weights = attention.attend(cells)
+    mixed = weights @ attention.split_heads(attention.v(z_hat))
     assert torch.allclose(attention.out(mixed.transpose(1, 2).flatten(2)), attention(cells)[1], atol=1e-4)
 
 

@@ -9,8 +9,9 @@ from scipy import stats
 
 import hunter_env
 import ocarl_report
-from ocarl_report import CANNOT_TELL, FAILS, HOLDS, MIXED_TASKS, SIMPLE_TASKS, Condition, difference
 from test_report import Z1C1, Z4C4, report, round_references, write  # noqa: F401
+from tools import claims
+from tools.claims import CANNOT_TELL, FAILS, HOLDS, MIXED_TASKS, SIMPLE_TASKS, Condition, difference
 
 Z4C0, Z0C4 = "Hunter-Z4C0-v0", "Hunter-Z0C4-v0"
 # Name -> settings, and returns: on a simple task, on Z4C4 from a simple task, and on Z4C4 when trained there.
@@ -36,12 +37,12 @@ def verdicts(seeds=3, without_cows_module=4, **other):
             write(trained, seed, task=Z4C4, **settings)
         for module, zombies, cows in ((None, 8, 8), ("zombie", 1, 8), ("cow", 8, without_cows_module)):
             write(0, seed, task=Z4C4, scores={Z4C0: zombies, Z0C4: cows}, eval_only=True, disable_module=module)
-    return [ocarl_report.hardest(conditions).verdict() for conditions in judged().values()]
+    return [claims.hardest(conditions).verdict() for conditions in judged().values()]
 
 
 def judged():
     runs, notes = ocarl_report.find_runs([Path("runs")])
-    return ocarl_report.judge(ocarl_report.label_runs(runs, notes))
+    return claims.judge(ocarl_report.label_runs(runs, notes), ocarl_report.references(Z4C4))
 
 
 def test_results_like_the_papers_bear_out_every_claim():
@@ -87,7 +88,7 @@ def test_crafter_is_judged_by_the_score_of_the_final_window(change, expected):
             rest = {"episodes": 1, "return_mean": -score, "success_rates": {}}
             found = {"crafter": {key: span | rest for key, span in spans.items()}}
             write(-score, seed, task="Crafter-v0", found=found, **AS_IN_THE_PAPER[name][0])
-    assert [ocarl_report.hardest(conditions).verdict() for conditions in judged().values()] == expected
+    assert [claims.hardest(conditions).verdict() for conditions in judged().values()] == expected
 
 
 def test_the_interval_is_welchs():
@@ -111,6 +112,21 @@ def test_a_sweep_beside_the_preset_does_not_enter_a_verdict():
         write(9, seed, **about), write(1, seed, learning_rate=0.3, **about), write(5, seed, "rrl_ppo")
     rrl = judged()["RRL is competitive only on Z4C4 (Fig. 3)"]
     assert math.isnan(rrl[0].found.mean) and rrl[1].found.mean == 4
+
+
+@pytest.mark.parametrize(
+    ("odd", "named"),
+    [
+        ({"gamma": 0, "preset_values": {"gamma": 0.99}}, "gamma"),
+        ({"found": {"code": "edited"}}, "code=edited"),
+        ({"script": "my_ppo"}, "my_ppo"),
+    ],
+)
+def test_no_verdict_comes_from_other_settings_other_code_or_a_report_of_ones_own_idea(odd, named):
+    for seed in (1, 2):
+        write(9 + seed, seed, **odd), write(5 + seed, seed, "rrl_ppo")
+    text = report()
+    assert "paper's claims" not in text and named in text
 
 
 @pytest.mark.slow

@@ -19,8 +19,10 @@ from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, TINY_FOCUS, TINY_ROBOT, re
 SCRIPTS = [*PPO_SCRIPTS, focus_dreamer, focus_continuous, space_pretrain]
 # A robot has other inputs, actions and measures than a game.
 ROBOTS_OWN = {"Sizes", "SIZES", "RSSM", "ObjectDecoder", "WorldModel", "ActorCritic", "Player", "Replay", "Learner"}
-ROBOTS_OWN |= {"train", "record", "evaluate", "evaluate_checkpoint", "score_pretraining", "write_findings"}
-ROBOTS_OWN |= {"PRESETS", "apply_preset", "parse_args"}
+ROBOTS_OWN |= {"record", "conclude", "result_without_training"}
+EACH_SCRIPTS_OWN = {"Settings", "Args", "PRESETS", "Agent", "NETWORK", "make_agent", "may_differ"}
+EACH_FAMILYS_OWN = {"train", "prepare", "evaluate", "conclude", "parse_args", "last_checkpoint"}
+SPACES_OWN = {"earlier_run", "over_begun_run"}  # it has no --eval-only
 every_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.SCRIPT)
 
 
@@ -37,12 +39,12 @@ def definitions(script):
 
 @pytest.mark.parametrize(("a", "b"), list(itertools.combinations(SCRIPTS, 2)), ids=lambda script: script.SCRIPT)
 def test_same_name_same_text(a, b):
-    own = {"Args", "train", "parse_args"} if b is space_pretrain else {"Args", "PRESETS", "FIRST_PRESETS", "Agent"}
-    own |= {"train", "parse_args", "apply_preset", "evaluate", "checkpoint_path"} if b is focus_dreamer else set()
+    own = EACH_SCRIPTS_OWN | (set() if b in PPO_SCRIPTS else EACH_FAMILYS_OWN)
+    own |= SPACES_OWN if b is space_pretrain else set()
     own |= ROBOTS_OWN if focus_continuous in (a, b) else set()
     ours, theirs = definitions(a), definitions(b)
     shared = sorted(ours.keys() & theirs.keys() - own)
-    assert {"Run", "store", "main"} <= set(shared)
+    assert {"Run", "admit", "store", "main"} <= set(shared)
     diffs = [
         difflib.unified_diff(ours[x], theirs[x], f"{a.SCRIPT}.{x}", f"{b.SCRIPT}.{x}", lineterm="") for x in shared
     ]
@@ -67,7 +69,9 @@ def test_no_script_carries_a_flag_or_a_definition_that_it_does_not_use(script):
     }
     used.add("load_agent")  # for users
     assert [name for name in definitions(script) if name.isidentifier() and name not in used] == []
-    assert [name for name in vars(script.Args()) if not re.search(rf"(args|today)\.{name}\b", text)] == []
+    text += (ROOT / ("ocarl_games/robot.py" if script is focus_continuous else "hunter_env.py")).read_text()
+    flags = vars(script.Args()).keys() - {"preset_values"}  # which is stored for the report
+    assert [name for name in flags if not re.search(rf"(args|today)\.{name}\b", text)] == []
 
 
 @pytest.mark.slow
@@ -76,7 +80,15 @@ def test_a_script_runs_with_only_hunter_env_and_the_weights_beside_it(script):
     shutil.copy(script.__file__, ".")
     shutil.copy(ROOT / "hunter_env.py", ".")
     shutil.copytree(SHIPPED, "ocarl_weights")
+    if script is focus_continuous:
+        shutil.copytree(ROOT / "ocarl_games", "ocarl_games")
     flags = "--num-frames 500 --train-steps 150 --run-dir run" if script is space_pretrain else TINY
     flags = {focus_dreamer: TINY_FOCUS, focus_continuous: TINY_ROBOT}.get(script, flags)
     subprocess.run([sys.executable, "-E", f"{script.SCRIPT}.py", *flags.split()], check=True)
     assert result()["script"] == script.SCRIPT
+
+
+def test_scripts_share_hunter_env_alone_and_only_it_knows_the_other_games():
+    for path in ROOT.glob("*.py"):
+        imported = set(re.findall(r"(?m)^\s*(?:import|from) (\w+)", path.read_text()))
+        assert imported & {"ocarl_games", *(x.stem for x in ROOT.glob("*.py"))} <= {"hunter_env"}

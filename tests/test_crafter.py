@@ -1,11 +1,8 @@
-"""Crafter: the adapter, its workers, and the statistics that its protocol asks for."""
+"""Crafter: the adapter, and the statistics that its protocol asks for."""
 
 import contextlib
 import json
-import multiprocessing
-import os
 import runpy
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -28,12 +25,9 @@ from helpers import (
     every_ppo_script,
     result,
     same,
-    saved_step,
-    start,
     tiny,
-    wait_until,
 )
-from hunter_env import ACHIEVEMENTS, CRAFTER_KINDS, CrafterEnv, crafter_score
+from ocarl_games.crafter_game import ACHIEVEMENTS, CRAFTER_KINDS, CrafterEnv, crafter_score
 
 # Table 4 of the paper, in Crafter's order of achievements.
 TABLE_4 = {
@@ -58,7 +52,7 @@ def test_the_score_formula_by_hand():
 def test_one_seed_gives_the_same_frames_in_another_process_whether_or_not_it_is_filmed():
     code = """
 import hashlib, sys, numpy as np, hunter_env
-envs, rng, digest = hunter_env.make_envs("Crafter-v0", 3, workers=True), np.random.default_rng(0), hashlib.sha256()
+envs, rng, digest = hunter_env.make_envs("Crafter-v0", 3), np.random.default_rng(0), hashlib.sha256()
 envs.reset(seed=7)
 for _ in range(300):  # into the night
     digest.update(envs.step(rng.integers(17, size=3))[0])
@@ -97,8 +91,8 @@ def test_death_terminates_and_the_time_limit_truncates():
 
 @pytest.mark.slow
 def test_stats_are_what_crafters_own_recorder_writes_and_the_rates_follow_from_them():
-    with contextlib.closing(hunter_env.Episodes("Crafter-v0", 1, 1200, 0, Path("stats.jsonl"))) as games:
-        games.window, actions = 600, np.random.default_rng(0).integers(17, size=(1200, 1))
+    with contextlib.closing(hunter_env.make_episodes("Crafter-v0", 1, 1200, 0)) as games:
+        games.spans["final_window"], actions = 600, np.random.default_rng(0).integers(17, size=(1200, 1))
         games.reset()
         for action in actions:
             games.step(action)
@@ -151,54 +145,27 @@ def test_space_trains_on_crafter_with_its_background_model():
     assert result()["discovery"]["objects_per_frame"]["player"] == 1
 
 
-def group(process):
-    """The live processes that a script started, and itself."""
-    table = subprocess.check_output(["ps", "-A", "-o", "pid=,pgid=,stat="], text=True)
-    rows = [line.split() for line in table.splitlines()]
-    return [int(pid) for pid, pgid, state in rows if int(pgid) == process.pid and state[0] != "Z"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("harm", "words"),
-    [
-        (lambda process: os.kill(max(group(process)), signal.SIGKILL), "worker process died"),
-        (lambda process: os.killpg(process.pid, signal.SIGINT), "Stopped and saved"),
-        (lambda process: process.kill(), ""),
-    ],
-    ids=["dead worker", "ctrl-c", "dead parent"],
-)
-def test_a_harmed_run_ends_leaves_no_worker_and_resumes(harm, words):
-    flags = f"{TINY} --env-id Crafter-v0 --env-workers --total-timesteps 1600 --save-every 160 --eval-episodes 1"
-    process = start(cnn_ppo, flags)
-    wait_until(lambda: saved_step() >= 480)
-    harm(process)
-    output, _ = process.communicate(timeout=60)
-    assert process.returncode != 0 and words in output and "Traceback" not in output
-    wait_until(lambda: not group(process), 20)
-    cnn_ppo.main(flags.split())
-    assert result()["crafter"]["all"]["episodes"] == len(Path("run/stats.jsonl").read_text().splitlines())
-
-
 @pytest.mark.slow
 def test_a_run_that_is_resumed_twice_loses_no_episode_and_is_bit_identical(monkeypatch):
     flags = "--env-id Crafter-v0 --total-timesteps 640 --save-every 32 --eval-episodes 1"
     tiny(cnn_ppo, f"{flags} --run-dir whole")
-    for at, workers in ((160, ""), (480, "--env-workers")):
-        crash(cnn_ppo, f"{TINY} {flags} {workers}", at, monkeypatch)
+    for at in (160, 608):  # the second crash comes episodes after its checkpoint
+        crash(cnn_ppo, f"{TINY} {flags} --save-every {160 if at == 160 else 1000}", at, monkeypatch)
     tiny(cnn_ppo, flags)
     assert Path("run/stats.jsonl").read_text() == Path("whole/stats.jsonl").read_text() != ""
     assert same(checkpoint()["agent"], checkpoint("whole")["agent"])
 
 
-def first_frames(seed):
-    with contextlib.closing(hunter_env.make_envs("Crafter-v0", 2, workers=True)) as envs:
-        envs.reset(seed=seed)
-        return envs.step(np.array([1, 2]))[0]
-
-
 @pytest.mark.slow
-def test_a_pools_worker_plays_the_same_game():
-    expected = first_frames(3)
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert np.array_equal(pool.apply(first_frames, (3,)), expected)
+def test_crafter_needs_no_folder_for_numbas_cache_and_survives_a_damaged_one():
+    code = """
+import hunter_env, pathlib, sys
+assert "numba" not in sys.modules  # Hunter does without it
+from numba.core import caching
+caching.InTreeCacheLocator.from_function = caching.UserWideCacheLocator.from_function = lambda *_: None  # read-only
+hunter_env.count_actions("Crafter-v0")
+from ocarl_games import crafter_fast
+pathlib.Path(crafter_fast.lay_out._cache._cache_file._index_path).touch()  # as a full disk leaves it
+print(hunter_env.make_env("Crafter-v0").reset(seed=0)[0].sum())
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) == CrafterEnv().reset(seed=0)[0].sum()

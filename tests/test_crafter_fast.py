@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 import hunter_env
+from ocarl_games import crafter_game
 
 pytestmark = pytest.mark.slow
 
 
 def both_games(seed):
-    fast, plain = hunter_env.CrafterEnv().game, hunter_env._Crafter()
-    assert type(fast).__module__ == "crafter_fast" and type(plain).step is crafter.Env.step
+    fast, plain = crafter_game.CrafterEnv().game, crafter_game.PlainGame()
+    assert type(fast).__module__ == "ocarl_games.crafter_fast" and type(plain).step is crafter.Env.step
     fast._seed = plain._seed = seed
     assert np.array_equal(fast.reset(), plain.reset())
     return fast, plain
@@ -53,8 +54,8 @@ def test_the_same_game_by_day_by_night_and_asleep_for_a_player_who_has_everythin
                         game._world.move(game._player, place)
             action = rng.choice([5, rng.integers(1, 5), rng.choice([0, 6, *range(7, 17), *range(7, 17)])])
             info = step_both(games, action)[3]
-            on_screen = hunter_env._window(info["semantic"], info["player_pos"])
-            seen |= {hunter_env.CRAFTER_KINDS[kind] for kind in on_screen.flat}
+            on_screen = crafter_game.window(info["semantic"], info["player_pos"])
+            seen |= {crafter_game.CRAFTER_KINDS[kind] for kind in on_screen.flat}
             seen.add((bool(games[1]._world.daylight < 0.5), games[1]._player.sleeping))
         achieved |= {name for name, count in info["achievements"].items() if count}
     assert seen >= {"void", "arrow", "skeleton", "zombie", "cow", "plant", "table", "furnace", *np.ndindex(2, 2)}
@@ -76,23 +77,18 @@ def test_every_sprite_and_amount_is_drawn_alike():
         assert np.array_equal(games[0]._obs(), games[1]._obs())
 
 
-def play(workers=False):
-    with contextlib.closing(hunter_env.make_envs("Crafter-v0", 2, workers)) as envs:
+def play():
+    with contextlib.closing(hunter_env.make_envs("Crafter-v0", 2)) as envs:
         envs.reset(seed=5)
         outcomes = [envs.step(action) for action in np.random.default_rng(0).integers(17, size=(30, 2))]
     return [[frames.tobytes(), rewards.tolist(), info["grid"].tolist()] for frames, rewards, _, _, info in outcomes]
 
 
-def test_workers_change_no_frame_and_only_crafter_has_them():
-    assert play(workers=True) == play()
-    with pytest.raises(hunter_env.GameError, match="only Crafter"):
-        hunter_env.make_envs("Hunter-Z1C1-v0", 2, workers=True)
-
-
-@pytest.mark.parametrize("lack", ["crafter_fast", "numba", "1.8.3"])
+@pytest.mark.parametrize("lack", ["numba", "1.8.3"])
 def test_without_it_the_plain_package_plays_and_says_why(lack, monkeypatch, capsys):
     expected = play()
-    monkeypatch.delitem(sys.modules, "crafter_fast")
+    monkeypatch.delitem(sys.modules, "ocarl_games.crafter_fast")
+    monkeypatch.setattr(crafter_game, "game_class", crafter_game.game_class.__wrapped__)
     if lack == "1.8.3":
         monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.8.4")
     else:

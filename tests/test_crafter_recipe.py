@@ -55,8 +55,8 @@ def test_the_labels_and_the_view_lie_on_crafters_tiles():
     frames, info = hunter_env.make_envs("Crafter-v0", 8).reset(seed=0)
     view = agent.view(frames)
     found = view["category"].reshape(8, 9, 9)[:, :7] > 0
-    assert (found == (info["grid"] != hunter_env.CRAFTER_KINDS.index("grass"))).mean() > 0.95
-    assert np.array_equal(hunter_env.CRAFTER_GAME.attention(frames, view["attention"]), view["attention"][:, :, 31])
+    assert (found == (info["grid"] != hunter_env.game_for("Crafter-v0").kinds.index("grass"))).mean() > 0.95
+    assert np.array(hunter_env.game_for("Crafter-v0").players_pixel(frames[0])).tolist() == [3 * 7 + 3, 4 * 7 + 3]
     assert len(hunter_env.draw_view("Crafter-v0", frames, **view)) == 8
 
 

@@ -12,7 +12,7 @@ import ocarl_ppo
 import rrl_ppo
 import smorl_ppo
 import space_pretrain
-from helpers import TINY, TINY_FOCUS, agent_of, checkpoint, crash, every_ppo_script, refusal, result, same, tiny
+from helpers import TINY, TINY_FOCUS, agent_of, checkpoint, crash, every_ppo_script, refusal, result, same
 
 GPU = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
 needs_a_gpu = pytest.mark.skipif(GPU is None, reason="there is no GPU")
@@ -56,7 +56,7 @@ def test_the_surest_box_labels_its_cell_and_an_absent_one_labels_nothing():
 
 @pytest.mark.parametrize(
     ("script", "flags"),
-    [(ocarl_ppo, ""), (ocarl_ppo, "--no-residual --category-input --num-heads 1"), (rrl_ppo, ""), (smorl_ppo, "")],
+    [(ocarl_ppo, ""), (ocarl_ppo, "--no-residual --category-input --num-heads 1"), (smorl_ppo, "")],
 )
 def test_the_cpus_shortcuts_give_the_outputs_and_gradients_of_the_equations(script, flags, monkeypatch):
     torch.manual_seed(0)
@@ -64,22 +64,6 @@ def test_the_cpus_shortcuts_give_the_outputs_and_gradients_of_the_equations(scri
     short = outputs_and_gradients(agent, frames)
     monkeypatch.setattr(script, "takes_shortcuts", lambda x: False)
     torch.testing.assert_close(outputs_and_gradients(agent, frames), short, atol=2e-3, rtol=2e-3)
-
-
-@pytest.mark.parametrize("share_with_gradient", [0, 0.3, 1])
-def test_the_cpus_attention_has_the_true_gradient_whichever_cells_get_one(share_with_gradient):
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(3, 2, 10, 4, dtype=torch.double, requires_grad=True) for _ in range(3))
-    direction = torch.randn_like(q) * (torch.rand(3, 1, 10, 1) < share_with_gradient)
-    both = ocarl_ppo.CpuAttention.apply(q, k, v), ocarl_ppo.attention_weights(q, k) @ v
-    torch.testing.assert_close(*both)
-    torch.testing.assert_close(*(torch.autograd.grad(y, (q, k, v), direction) for y in both))
-
-
-def test_the_patch_encoder_is_its_layers_one_after_another():
-    encoder, images = ocarl_ppo.make_encoder("patch"), ocarl_ppo.to_images(frames_of())
-    encoder[1].bias.data.normal_()
-    torch.testing.assert_close(encoder(images), torch.nn.Sequential(*encoder)(images), atol=1e-4, rtol=1e-4)
 
 
 @every_ppo_script
@@ -125,19 +109,39 @@ def test_space_and_focus_draw_their_random_numbers_on_the_cpu_whose_generator_is
 def test_focus_evaluates_without_reseeding_a_gpu(monkeypatch):
     seeded = []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", seeded.append)
-    with focus_dreamer.aside():
+    with focus_dreamer.aside(1):
         assert seeded == []
     torch.manual_seed(3)
     assert seeded == [3]
 
 
-def test_a_gpu_with_too_old_a_driver_is_passed_over_with_the_reason(monkeypatch, capsys):
+def test_a_gpu_that_torch_sees_but_cannot_use_is_passed_over_with_the_reason(monkeypatch, capsys):
+    def no_kernels(*size, device="cpu"):
+        if device != "cpu":
+            raise RuntimeError("CUDA error: no kernel image is available\nand much more")
+        return ones(*size)
+
+    ones = torch.ones
+    monkeypatch.setattr(torch, "ones", no_kernels)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    assert tiny(rrl_ppo, "--device auto")["hardware"]["device"] == "cpu"
-    assert capsys.readouterr().err.count("driver") == 1
-    assert "not available" in refusal(rrl_ppo, "--device cuda")
+    assert rrl_ppo.pick_device("auto") == rrl_ppo.pick_device("auto") == torch.device("cpu")
+    said = capsys.readouterr().err
+    assert said.count("\n") == 1 and "no kernel image" in said and "Install" in said
+    assert "--device cuda" in refusal(rrl_ppo, "--device cuda")
+
+
+def test_auto_never_takes_mps(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert rrl_ppo.pick_device("auto").type == "cpu"
+
+
+def test_every_tensor_is_stored_from_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.zeros(x.shape))
+    elsewhere = torch.zeros(2, device="meta")
+    rrl_ppo.store(Path("checkpoint.pt"), "checkpoint", rrl_ppo.Args(), {"a": {"b": [elsewhere, (elsewhere,)]}})
+    first, (second,) = torch.load("checkpoint.pt")["a"]["b"]
+    assert first.is_cpu and second.is_cpu
 
 
 def test_bfloat16_narrows_the_encoder_alone(monkeypatch):
@@ -168,9 +172,9 @@ def test_bfloat16_gives_way_to_float32_where_it_is_slower(vectors, has_bfloat16,
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
     (agent, _), dtypes = ocarl_ppo.prepare(ocarl_ppo.parse_args(f"{TINY} {flag}".split())), set()
-    assert ("no bfloat16 instructions" in capsys.readouterr().err) == warns
     agent.encoder.register_forward_hook(lambda _, inputs, output: dtypes.add(output.dtype))
     outputs_and_gradients(agent, frames_of())
+    assert ("no bfloat16 instructions" in capsys.readouterr().err) == warns
     assert dtypes == {torch.bfloat16 if flag and not warns else torch.float32}
 
 

@@ -3,13 +3,13 @@
 import importlib
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import pytest
 
-from helpers import ROOT
+import hunter_env
+from helpers import EXPERIMENTS, ROOT, replace_in
+from tools import benchmark
 
 PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = sorted(
@@ -31,20 +31,20 @@ def test_every_command_parses(name, flags, monkeypatch):
     needs_a_file = {"--eval-only", "--pretrained"} & set(words)
     args = script.read_flags(words, script.Args()) if needs_a_file else script.parse_args(words)
     if name == "focus_continuous":
-        script.make_robot(args).close()  # it refuses a task, an object or a camera that does not exist
+        hunter_env.make_robot(args).close()  # it refuses a task, an object or a camera that does not exist
         return
     for env_id in filter(None, [args.env_id, *getattr(args, "eval_env_ids", ())]):
-        assert script.hunter_env.count_actions(env_id) > 1
+        assert hunter_env.count_actions(env_id) > 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_flags_and_python_examples(page):
     text, source = page.read_text(), "".join(path.read_text() for path in ROOT.glob("*.py"))
-    options = (ROOT / "benchmark.sh").read_text().split("TEXT")[1].replace("dry-run", "dry_run")
+    options = (ROOT / "tools/benchmark.py").read_text().replace("dry-run", "dry_run")
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
     flags = {flag.replace("-", "_") for flag in re.findall(r"`--(?:no-)?([a-z\d-]+)", text)} - {"help", "compile"}
-    assert [flag for flag in flags if f"    {flag}: " not in source and f"  --{flag} " not in options] == []
+    assert [flag for flag in flags if f"    {flag}: " not in source and f'"--{flag}"' not in options] == []
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, {})
 
@@ -53,7 +53,7 @@ def test_links_flags_and_python_examples(page):
 @pytest.mark.parametrize(
     "words", sorted({x for page in PAGES for x in re.findall(r"bash benchmark\.sh([^`#\n]*)", page.read_text())})
 )
-def test_every_benchmark_command_is_accepted(words, monkeypatch):
-    monkeypatch.setenv("PYTHON", sys.executable)
-    Path("my_ppo.py").touch()
-    subprocess.run(["bash", ROOT / "benchmark.sh", "--dry-run", *shlex.split(words)], check=True)
+def test_every_benchmark_command_is_accepted(words):
+    shutil.copy(ROOT / "ocarl_ppo.py", "my_ppo.py")
+    replace_in("my_ppo.py", "    cat_coef:", "    mean_share: Share = 0.0\n    cat_coef:")
+    assert benchmark.main(EXPERIMENTS, "--dry-run", *shlex.split(words), *["--seeds", "1"] * (" -- " not in words)) == 0

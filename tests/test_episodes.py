@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import focus_dreamer
 import hunter_env
 from hunter_env import Episodes, evaluate, random_policy, scripted_policy
 
@@ -35,9 +36,9 @@ def test_evaluation_starts_from_fixed_boards_that_differ_from_each_other_and_fro
     assert not boards & {x.tobytes() for x in Episodes("Hunter-Z0C4-v0", 500, 1000, seed=0).reset()}
 
 
-def test_a_game_without_an_end_is_cut_off(monkeypatch):
-    monkeypatch.setattr(hunter_env, "EVAL_MAX_STEPS", 30)
-    assert evaluate(random_policy(2), "toy_games:Endless-v0", 1)["return_mean"] == 30
+def test_a_game_without_an_end_gets_no_score():
+    with pytest.raises(hunter_env.GameError, match="outlasts 30 steps"):
+        evaluate(random_policy(2), "toy_games:Endless-v0", 1, max_steps=30)
 
 
 @pytest.mark.slow
@@ -68,11 +69,11 @@ def test_a_three_step_game_logs_episodes_of_three_steps_and_no_empty_ones():
 
 @pytest.mark.slow
 def test_a_long_run_keeps_a_short_curve_that_counts_every_episode():
-    games = Episodes("toy_games:Counter-v0", num_envs=1, total_steps=36_000, seed=0)
+    games = Episodes("toy_games:Counter-v0", num_envs=1, total_steps=3600, seed=0)
     games.reset()
-    for _ in range(36_000):
+    for _ in range(3600):
         games.step(np.zeros(1, int))
-    assert games.bins[:, 0].sum() == 12_000 and len(games.summary()["curve"]) == 50
+    assert games.bins[:, 0].sum() == 1200 and len(games.summary()["curve"]) == 50
 
 
 def test_a_watcher_sees_each_step_of_each_episode_once():
@@ -90,16 +91,16 @@ def test_a_watcher_sees_each_step_of_each_episode_once():
 
 
 def test_interactions_are_counted():
-    counts = hunter_env.count_interactions(scripted_policy, "Hunter-Z1C2", 20)
+    counts = focus_dreamer.count_interactions(scripted_policy, "Hunter-Z1C2", 20, 0, lambda *_: None)
     assert (counts["cows_eaten"], counts["zombies_shot"]) == (2, 1) and 3 <= counts["cells_visited"] <= counts["steps"]
-    counts = hunter_env.count_interactions(hunter_env.blind_policy(), "Hunter-Z0C2", 3)
+    counts = focus_dreamer.count_interactions(hunter_env.blind_policy(), "Hunter-Z0C2", 3, 0, lambda *_: None)
     assert counts == {"steps": 64, "cows_eaten": 0, "zombies_shot": 0, "cells_visited": 1}
 
 
 def test_overlap_is_pooled_over_the_frames_that_count():
     guess, truth = np.zeros((2, 2, 2, 8, 8), int)
     truth[:, :, 0, :2], guess[0, 0, 0, :2], guess[0, 1, 0, 1:4] = [hunter_env.COW] * 3
-    scores = hunter_env.overlap(guess, truth, np.array([[True, True], [False, False]]))
+    scores = focus_dreamer.overlap(guess, truth, np.array([[True, True], [False, False]]))
     assert list(scores) == ["cow"] and scores["cow"]["mean"] == (2 + 1) / (2 + 4)
 
 

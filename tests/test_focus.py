@@ -22,7 +22,7 @@ every_model = pytest.mark.parametrize("model", focus.SIZES)
 
 def agent_of(flags=""):
     torch.manual_seed(0)
-    return focus.make_agent(focus.parse_args(f"--preset quick {flags}".split()))
+    return focus.prepare(focus.parse_args(f"--preset quick --seed 0 {flags}".split()))[0]
 
 
 def tiny(flags=""):
@@ -30,7 +30,7 @@ def tiny(flags=""):
 
 
 def window(steps=3, games=2):
-    frames, actions, _ = hunter_env.record_random_play(Z4C4, games, steps)
+    frames, actions, _ = focus.record_random_play(Z4C4, games, steps, 0)
     batch = {"frame": frames, "action": actions, "masks": hunter_env.read_grids(frames)}
     batch |= {"first": actions < 0, "terminal": actions < 0, "reward": np.ones(actions.shape, np.float32)}
     return {name: torch.from_numpy(x) for name, x in batch.items()}
@@ -121,7 +121,7 @@ def test_the_best_prediction_over_reward_bins_has_the_rewards_mean(count):
 def test_the_scored_events_are_those_that_the_game_pays_for(monkeypatch):
     envs = hunter_env.make_envs(Z4C4, 3000)
     frames, actions = envs.reset(seed=0)[0], np.random.default_rng(0).integers(9, size=3000)
-    events = {name: x[np.arange(3000), actions] for name, x in hunter_env.action_events(frames).items()}
+    events = {name: x[np.arange(3000), actions] for name, x in focus.action_events(frames).items()}
     _, rewards, died, _, _ = envs.step(actions)
     assert died[events["zombie"]].all() and events["zombie"].any()
     assert np.array_equal((rewards > 0)[~died], (events["cow"] | events["hit"])[~died])
@@ -227,7 +227,8 @@ def test_the_model_learns_the_masks():
         optimizer.zero_grad()
         sum(agent.model.loss({name: x[:, some] for name, x in data.items()}, False)[0].values()).backward()
         optimizer.step()
-    scores = focus.score_masks(agent, "Hunter-Z2C2-v0", 20)
+    with torch.no_grad():
+        scores = focus.score_masks(agent, "Hunter-Z2C2-v0", 20)
     assert min(x["mean"] for x in scores["posterior"].values()) > 0.7
     assert scores["repeated_5"]["wall"]["mean"] == 1 and scores["repeated_5"]["hunter"]["mean"] < 0.5
 
@@ -243,7 +244,7 @@ def test_the_replay_holds_what_happened_and_starts_afresh_for_fine_tuning(monkey
     monkeypatch.setattr(focus.Replay, "clear", copy_and_clear)
     tiny("--env-id toy_games:Counter-v0 --method dreamer --num-envs 1 --total-timesteps 9")
     steps = emptied.pop().sample(1, 13, "cpu")
-    assert steps["frame"][:, 0, 0, 0, 0].tolist() == [0, 1, 2, 3] * 3 + [0]
+    assert steps["frame"][:, 0, 0, 0, 0].tolist() == [50, 51, 52, 53] * 3 + [50]
     assert steps["reward"][:, 0].tolist() == [0, 1, 1, 1] * 3 + [0]
     assert steps["first"][:, 0].tolist() == [1, 0, 0, 0] * 3 + [1]
     assert steps["terminal"][:, 0].tolist() == [0, 0, 0, 1] * 3 + [0]
@@ -316,7 +317,7 @@ def test_only_the_barrier_frees_an_actor_that_is_certain(weight, recovers):
 
 def test_the_pixel_error_falls_on_the_kind_and_the_frame_that_are_drawn_wrong(monkeypatch):
     agent = agent_of()
-    frames, _, _ = hunter_env.record_random_play(Z4C4, 6, 6)
+    frames, _, _ = focus.record_random_play(Z4C4, 6, 6, 0)
     drawn = frames[4:] / 255
     cows = hunter_env.read_grids(frames[5]) == hunter_env.HUNTER_KINDS.index("cow")
     drawn[1, cows.repeat(8, 1).repeat(8, 2)] += 10 / 255
@@ -381,16 +382,15 @@ def test_what_a_finished_run_holds_and_evaluating_it_again():
 
 def test_the_explorers_film_shows_each_frame_beside_the_predicted_masks(monkeypatch):
     monkeypatch.setattr(focus, "FILMED_STEPS", 2)
-    agent, reel, before = agent_of(), [], torch.get_rng_state()
+    agent, reel = agent_of(), []
     masks = torch.zeros(1, 5, 64, 64, 1)
     masks[0, hunter_env.COW, :8] = 1  # the model sees cows along the top, whatever is there
     monkeypatch.setattr(agent.model.decoder, "paint", lambda state: (masks, None))
     monkeypatch.setattr(hunter_env, "save_gif", lambda frames, path: reel.extend(frames))
     focus.film_explorer(agent, Z4C4, Path("explorer.gif"))
     left, right = np.hsplit(reel[0], 2)
-    assert np.array_equal(left, hunter_env.make_env(Z4C4).reset(seed=hunter_env.EVAL_SEED)[0])
+    assert np.array_equal(left, hunter_env.make_env(Z4C4).reset(seed=hunter_env.evaluation_seed(0))[0])
     assert (right[:8] == (0, 158, 115)).all() and np.array_equal(right[8:], left[8:] // 2)
-    assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.slow
@@ -399,10 +399,11 @@ def test_fine_tuning_on_another_task_starts_from_the_saved_modules():
     flags = "--pretrained run/pretrained.pt --env-id Hunter-Z1C1-v0 --run-dir next --eval-episodes 2"
     outcome = focus.train(focus.parse_args(f"{flags} --learning-rate 1e-9".split()))
     assert (outcome["masks"], outcome["pretraining"], outcome["args"]["batch_length"]) == ("detector", None, 3)
+    assert outcome["started_from"]["tasks"] == [Z4C4]
     before, after = torch.load("run/pretrained.pt")["agent"], checkpoint("next")["agent"]
     changed = {x.split(".")[0] for x in before if "." in x and not torch.allclose(before[x], after[x], atol=1e-6)}
     assert changed == {"task"}
-    assert "cannot serve" in refusal(focus, f"{flags} --run-dir other --model flat")
+    assert "--model grid" in refusal(focus, f"{flags} --run-dir other --model flat")
     assert "17 actions" in refusal(focus, f"{flags} --run-dir other --env-id Crafter-v0")
     Path("run/pretrained.pt").unlink()
     assert focus.train(focus.parse_args("--eval-only --run-dir next".split()))["eval"] == outcome["eval"]
@@ -420,7 +421,7 @@ def test_a_detector_leaves_the_true_grid_out_of_training(monkeypatch):
 
 @pytest.mark.slow
 def test_a_resumed_run_is_bit_identical_and_evaluation_changes_nothing(monkeypatch):
-    tiny("--rehearsal 0.5 --run-dir whole")
+    tiny("--rehearsal 0.5 --run-dir whole --capture-video")
     advance = focus.Run.advance
     for at in (16, 24, 32, 48):  # in each phase, and at the hand-over
 

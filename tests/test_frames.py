@@ -118,7 +118,7 @@ def test_a_detector_from_screenshots_serves_an_agent():
     assert "discovery" not in result("detector") and result("detector")["clusters"]["boxes_per_frame"] > 5
     assert tiny(ocarl_ppo, "--detector detector/detector.pt")["steps"] == 64
     Path("shots/0.png").unlink()
-    assert "--frames shots has changed" in refusal(space, "--frames shots --train-steps 150 --run-dir detector")
+    assert "frames has changed" in refusal(space, "--frames shots --train-steps 150 --run-dir detector")
 
 
 def save_pictures(folder, frames):
@@ -146,7 +146,7 @@ def test_the_pictures_of_a_run_are_not_frames():
 
 @pytest.mark.parametrize(("count", "limit"), [(201, 200), (399, 200), (200, 200), (7, 200), (1000, 3)])
 def test_as_many_frames_are_kept_as_were_asked_for_from_all_over(count, limit):
-    kept = space.spread(count, limit, by_stride=False)
+    kept = space.spread(range(count), limit)
     gaps = np.diff([*kept, count])
     assert len(kept) == min(count, limit) and gaps.min() >= 1 and gaps.max() - gaps.min() <= 1
 

@@ -232,3 +232,11 @@ def test_a_reset_mask_resets_its_boards_alone():
     assert envs.steps.tolist() == [0, 1, 1, 0]
     with pytest.raises(hunter_env.GameError, match="4 booleans"):
         envs.reset(options={"reset_mask": np.array([0, 3])})
+
+
+@pytest.mark.slow
+def test_scripted_play_finds_its_way_on_a_larger_board():
+    text = (ROOT / "hunter_env.py").read_text().replace("BOARD = 8 ", "BOARD = 16 ").replace("TILE = 8 ", "TILE = 4 ")
+    larger = {"__file__": str(ROOT / "hunter_env.py")}
+    exec(text, larger)
+    assert larger["CELLS"] == 256 and larger["reference_returns"]("Hunter-Z0C4-v0", 50)["scripted"] > 8.5

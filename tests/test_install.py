@@ -29,3 +29,6 @@ def test_the_installed_commands_find_the_shipped_detector_and_agent():
     assert result()["script"] == "ocarl_ppo"
     watch = ["site/bin/ocarl-ppo", "--pretrained", "--eval-episodes", "2"]
     assert "Hunter-Z4C4-v0" in subprocess.check_output(watch, text=True, env=os.environ | {"PYTHONPATH": "site"})
+    for command in (["cnn-ppo", *TINY.split(), "--env-id", "CartPole-v1", "--run-dir", "other"], ["ocarl-report", "."]):
+        subprocess.run([f"site/bin/{command[0]}", *command[1:]], check=True, env=os.environ | {"PYTHONPATH": "site"})
+    assert "| OCARL" in Path("runs/report/report.md").read_text()

@@ -1,9 +1,15 @@
 """Games that bend Gymnasium's conventions train rightly, or are refused with the cause."""
 
-import re
-import signal
+import contextlib
+import functools
+import os
+import random
+import subprocess
+import sys
+import traceback
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -12,7 +18,7 @@ import hunter_env
 import ocarl_ppo
 import odd_games
 import smorl_ppo
-from helpers import ROOT, SHIPPED, TINY, curves, refusal, start, tiny, wait_until
+from helpers import ROOT, SHIPPED, TINY, curves, refusal, tiny
 
 
 def train_on(name, flags=""):
@@ -39,11 +45,55 @@ def test_a_rendering_of_floats_is_scaled_to_bytes():
     assert np.unique(hunter_env.make_env("odd_games:Painted-v1").reset()[0]).tolist() == [51]
 
 
-@pytest.mark.parametrize(("name", "words"), [("Stack", "only the newest"), ("DrawnStack", "its rendering")])
-def test_of_a_stack_the_agent_sees_the_newest_frame_and_is_told_so(name, words, capsys):
-    stacked, plain = (hunter_env.make_env(f"odd_games:{x}-v1") for x in (name, "Lamp"))
-    stacked.reset(), plain.reset()
-    assert np.array_equal(stacked.step(0)[0], plain.step(0)[0]) and words in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["Stack", "DrawnStack", *odd_games.VIEWS])
+def test_the_agent_sees_the_newest_picture_that_the_game_observes_and_not_its_rendering(name):
+    odd, plain = (hunter_env.make_env(f"odd_games:{x}-v1") for x in (name, "Lamp"))
+    odd.reset(), plain.reset()
+    assert np.array_equal(odd.step(0)[0], plain.step(0)[0])
+
+
+def test_an_evaluation_owes_nothing_to_earlier_ones():
+    with contextlib.closing(hunter_env.make_envs("odd_games:Lives-v1", 1)):  # as in training
+        scores = [hunter_env.evaluate(hunter_env.random_policy(2), "odd_games:Lives-v1", 3) for _ in range(2)]
+    assert scores[0]["return_mean"] == scores[1]["return_mean"] == 4
+
+
+def test_a_game_that_rolls_the_global_dice_has_one_result_for_each_seed():
+    first, again, other = (
+        train_on("GlobalDice", f"--run-dir {folder} {flags}")[0]
+        for folder, flags in enumerate(["", "--eval-every 32", "--seed 2"])
+    )
+    assert all(first[key] == again[key] != other[key] for key in ("curve", "eval"))
+    before = np.random.get_state()[1].tolist(), random.getstate()
+    hunter_env.reference_returns("odd_games:GlobalDice-v1", 2)
+    assert (np.random.get_state()[1].tolist(), random.getstate()) == before
+
+
+@pytest.mark.slow
+def test_a_mujoco_game_draws_the_same_once_another_has_drawn(monkeypatch):
+    hunter_env.load_games("robot").import_mujoco()
+
+    def make(task, **options):
+        env = gym.make(task, width=64, height=64, **options)
+        return gym.wrappers.TransformAction(env, lambda _: env.action_space.high, gym.spaces.Discrete(2))
+
+    for task in ("Hopper-v5", "Reacher-v5"):
+        creator = functools.partial(make, task)
+        creator.metadata = {"render_modes": ["rgb_array"]}
+        monkeypatch.setitem(gym.registry, f"Two{task}", gym.envs.registration.EnvSpec(f"Two{task}", creator))
+    with contextlib.closing(hunter_env.make_env("TwoHopper-v5")) as hopper:
+        before = hopper.reset(seed=1)[0]
+        with contextlib.closing(hunter_env.make_env("TwoReacher-v5")) as reacher:
+            reacher.reset(seed=1)
+            assert np.array_equal(hopper.reset(seed=1)[0], before) and before.std() > 5
+
+
+@pytest.mark.slow
+def test_pygame_does_not_swallow_sigterm():
+    code = "import hunter_env, os, pygame; hunter_env.count_actions('CartPole-v1')"
+    code += "; pygame.init(); os.kill(os.getpid(), 15)"
+    environment = {name: x for name, x in os.environ.items() if "SDL" not in name} | {"SDL_VIDEODRIVER": "dummy"}
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment).returncode == -15
 
 
 @pytest.mark.parametrize(
@@ -51,6 +101,9 @@ def test_of_a_stack_the_agent_sees_the_newest_frame_and_is_told_so(name, words, 
     [
         *((name, "old Gym API") for name in ("OldStep", "OldReset", "BareReset")),
         *((name, "paid the reward") for name in ("NanPay", "InfinitePay", "TwoPays")),
+        ("Black", "one flat colour"),
+        ("Codes", "RGBImgObsWrapper"),
+        ("TwoEyes", "several pictures"),
     ],
 )
 def test_it_is_refused_with_the_cause_before_anything_is_written(name, cause):
@@ -58,22 +111,15 @@ def test_it_is_refused_with_the_cause_before_anything_is_written(name, cause):
 
 
 def test_the_games_own_error_keeps_its_traceback():
-    with pytest.raises(BrokenPipeError) as raised:
+    with pytest.raises(RuntimeError) as raised:
         cnn_ppo.main(f"{TINY} --env-id odd_games:Broken-v1".split())
-    assert raised.traceback[-1].path.name == "odd_games.py"
+    assert traceback.extract_tb(raised.value.__cause__.__traceback__)[-1].filename == odd_games.__file__
 
 
-@pytest.mark.parametrize(("name", "warned"), [("Codes", True), ("Lamp", False)])
-def test_codes_that_pass_for_a_picture_are_pointed_out(name, warned, capsys):
-    hunter_env.count_actions(f"odd_games:{name}-v1")
-    assert bool(re.search("nearly black.*RGBImgObsWrapper", capsys.readouterr().err)) == warned
-
-
-def test_episodes_that_evaluation_cuts_are_counted(monkeypatch, capsys):
-    assert "cut_episodes" not in train_on("Long", "--run-dir whole")[1]
-    monkeypatch.setattr(hunter_env, "EVAL_MAX_STEPS", 20)
-    _, score = train_on("Long")
-    assert (score["return_mean"], score["cut_episodes"]) == (60, 2) and "cut 2 episodes" in capsys.readouterr().err
+def test_a_long_episode_is_played_to_its_end_or_gets_no_score():
+    assert "--eval-max-steps" in refusal(cnn_ppo, f"{TINY} --env-id odd_games:Long-v1 --eval-max-steps 49")
+    assert not Path("run/result.json").exists()
+    assert train_on("Long", "--eval-max-steps 50")[1]["return_mean"] == 150
 
 
 def test_tiny_returns_keep_their_digits(capsys):
@@ -108,20 +154,6 @@ def test_the_user_may_insist_on_another_games_detector(script):
     assert "--trust-detector" in refusal(script, f"{TINY} {flags}")
     trained = tiny(script, f"{flags} --trust-detector")
     assert script.train(script.parse_args("--eval-only --run-dir run".split()))["eval"] == trained["eval"]
-
-
-@pytest.mark.slow
-def test_a_second_ctrl_c_ends_a_game_that_hangs():
-    process = start(cnn_ppo, f"{TINY} --env-id odd_games:Stuck-v1")
-    try:
-        wait_until(Path("stuck").exists)
-        process.send_signal(signal.SIGINT)
-        assert any("Ctrl-C again" in line for line in process.stdout)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(30) == -signal.SIGINT
-    finally:
-        process.kill()
-        process.communicate()
 
 
 @pytest.mark.slow

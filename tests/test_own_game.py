@@ -16,7 +16,9 @@ from hunter_env import make_envs
 MINIGRID = "minigrid:MiniGrid-Empty-Random-5x5-v0"
 
 
-@pytest.mark.parametrize(("variant", "base"), [("", 0), ("-Wide", 0), ("-Offset", 0), ("-Vector", 100), ("-Dict", 100)])
+@pytest.mark.parametrize(
+    ("variant", "base"), [("", 50), ("-Wide", 50), ("-Offset", 50), ("-Vector", 100), ("-Dict", 100)]
+)
 def test_an_rgb_observation_is_used_and_anything_else_is_rendered(variant, base):
     envs = make_envs(f"toy_games:Counter{variant}-v0", 2)
     frames = [envs.reset(seed=0)[0]]

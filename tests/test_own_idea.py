@@ -3,7 +3,6 @@
 import importlib
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,46 +12,20 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import cnn_ppo
 import ocarl_report
-from helpers import ROOT, TINY, checkpoint, crash, refusal, result, tiny
-
-SEED_FLAG = "    seed: Annotated"
-
-
-@pytest.fixture
-def edit(monkeypatch):
-    """Copies cnn_ppo.py to my_ppo.py with one text replaced, and imports that."""
-
-    def edited(old="", new=""):
-        Path("my_ppo.py").write_text(Path(cnn_ppo.__file__).read_text().replace(old, new, 1))
-        sys.modules.pop("my_ppo", None)
-        importlib.invalidate_caches()
-        return importlib.import_module("my_ppo")
-
-    monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    yield edited
-    sys.modules.pop("my_ppo", None)
+from helpers import ROOT, SEED_FLAG, TINY, checkpoint, copy_project, crash, refusal, result, tiny
 
 
 def test_a_new_flag_has_no_range_but_the_one_beside_it(edit):
     script = edit(SEED_FLAG, f"    extra_layers: int = 0\n    width: Count = 8\n{SEED_FLAG}")
     assert script.parse_args(["--extra-layers", "-1"]).extra_layers == -1
-    assert "--width 0 must be at least 1" in refusal(script, "--width 0")
-
-
-def test_an_edited_script_says_that_its_finished_run_is_the_old_codes(edit, capsys):
-    first = tiny(edit())
-    assert tiny(edit()) == first and "has changed" not in capsys.readouterr().err
-    assert tiny(edit("1e-8", "1e-7")) == first
-    assert re.search("my_ppo.py has changed.*--exp-name", capsys.readouterr().err)
+    assert "--width: 0 is no int from 1" in refusal(script, "--width 0")
 
 
 @pytest.mark.slow
-def test_a_run_opens_after_one_of_its_flags_is_removed(edit, capsys):
+def test_a_run_opens_after_one_of_its_flags_is_removed(edit):
     trained = tiny(edit(SEED_FLAG, f"    extra_layers: int = 0\n{SEED_FLAG}"), "--extra-layers 2")
     script = edit()
-    assert script.train(script.parse_args("--eval-only --run-dir run".split()))["eval"] == trained["eval"]
-    assert "--extra-layers 2" in capsys.readouterr().err
+    assert script.train(script.parse_args("--eval-only --run-dir run --trust-code".split()))["eval"] == trained["eval"]
 
 
 @pytest.mark.slow
@@ -61,8 +34,9 @@ def test_runs_from_before_a_new_flag_share_a_row_with_those_at_its_default(edit)
     script = edit(SEED_FLAG, f"    extra_layers: int = 0\n{SEED_FLAG}")
     tiny(script, "--run-dir runs/2 --seed 2")
     tiny(script, "--run-dir runs/3 --seed 3 --extra-layers 1")
-    runs = ocarl_report.label_runs(ocarl_report.find_runs([Path("runs")])[0], [])
-    assert [run.label for run in runs] == ["my_ppo (extra_layers=0)"] * 2 + ["my_ppo (extra_layers=1)"]
+    runs = ocarl_report.label_runs(ocarl_report.find_runs([Path("runs")], trust_code=True)[0], [])
+    assert [re.search("extra_layers=(.)", run.label)[1] for run in runs] == ["0", "0", "1"]
+    assert runs[0].label == runs[1].label
 
 
 def test_an_experiments_name_gives_it_a_folder_under_runs_whatever_it_holds():
@@ -80,7 +54,7 @@ def test_tensorboard_gets_the_settings():
 
 def test_tracking_without_wandb_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert "pip install wandb" in refusal(cnn_ppo, f"{TINY} --track") and not Path("run").exists()
+    assert "pip install wandb" in refusal(cnn_ppo, f"{TINY} --track") and not Path("run/checkpoint.pt").exists()
 
 
 @pytest.mark.slow
@@ -103,9 +77,7 @@ def test_tracking_logs_settings_and_curves_and_a_resumed_run_keeps_its_id(monkey
 
 @pytest.mark.slow
 def test_the_walkthrough_leads_to_a_table_beside_ocarl_and_rrl():
-    for path in [*ROOT.glob("*.py"), ROOT / "benchmark.sh"]:
-        shutil.copy(path, ".")
-    shutil.copytree(ROOT / "ocarl_weights", "ocarl_weights")
+    copy_project()
     page = (ROOT / "docs/your-own-idea.md").read_text().split("\n## More")[0]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     briefly = "--num-envs 2 --num-steps 16 --num-minibatches 2 --total-timesteps 64 --eval-episodes 2"
@@ -125,8 +97,9 @@ def test_the_walkthrough_leads_to_a_table_beside_ocarl_and_rrl():
 
     report = Path("runs/benchmark/quick/report/report.md").read_text()
     rows = re.findall(r"(?m)^\| ([^|*]+) \|", report.split("training task:")[1].split("The mean")[0])
-    assert rows == ["Trained on", "OCARL", "RRL", "my_ppo (mean_share=0.25)", "my_ppo (mean_share=0.5)"]
-    assert "| my_ppo | Z1C1 → Z4C4 | 0.25 |" in Path("runs/report/report.md").read_text()
+    rows = [re.sub(r"(, | \()num_envs.*", "", row) for row in rows]
+    assert rows == ["Trained on", "OCARL", "RRL", "my_ppo (mean_share=0.25", "my_ppo (mean_share=0.5"]
+    assert re.search(r"\| my_ppo .* \| Z1C1 → Z4C4 \| 0.25 \|", Path("runs/report/report.md").read_text())
     folders = sorted(Path("runs/benchmark/quick").glob("*_ppo__*"))
     weights = {tuple(checkpoint(folder)["agent"]["critic.weight"][0].tolist()) for folder in folders}
     assert len(weights) == 4 and {result(folder)["script"] for folder in folders} == {"ocarl_ppo", "rrl_ppo", "my_ppo"}

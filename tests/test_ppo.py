@@ -69,7 +69,7 @@ def test_a_time_limit_and_the_end_of_a_rollout_bootstrap_from_the_right_state(en
 
     def value_is_ten_plus_the_step(self, frames):
         logits, value, auxiliary = forward(self, frames)
-        return logits, 0 * value + 10 + frames[:, 0, 0, 0], auxiliary
+        return logits, 0 * value + 10 + (frames[:, 0, 0, 0] - 50), auxiliary
 
     monkeypatch.setattr(cnn_ppo.Agent, "forward", value_is_ten_plus_the_step)
     monkeypatch.setattr(cnn_ppo, "estimate_advantages", lambda *x: calls.append(x) or estimate(*x))

@@ -27,7 +27,7 @@ def test_a_stopped_run_ends_as_if_its_preset_had_stayed(script, monkeypatch, cap
     retune(script, monkeypatch, gamma=0.5, max_grad_norm=0.1)  # one value changes, and one is new to the preset
     script.main(flags.split())
     assert same(checkpoint()["agent"], checkpoint("whole")["agent"])
-    assert f"keeps --gamma {result('whole')['args']['gamma']}" in capsys.readouterr().err
+    assert f"keeps its --gamma {result('whole')['args']['gamma']}" in capsys.readouterr().err
 
     retune(script, monkeypatch, gamma=0.6)
     assert script.train(script.parse_args(flags.split())) == result()
@@ -40,26 +40,23 @@ def test_a_robot_run_keeps_its_preset(monkeypatch):
     assert focus_continuous.parse_args(TINY_ROBOT.split()).gamma == checkpoint()["args"]["gamma"] != 0.5
 
 
-def test_a_warm_up_that_the_first_preset_allowed_still_leaves_time_to_explore():
+def test_a_warm_up_that_outlasts_the_presets_pre_training_still_leaves_time_to_explore():
     args = focus_dreamer.parse_args("--preset quick --warmup-share 0.5".split())
     assert (args.warmup_share, args.pretrain_share) == (0.5, 0.7)
     assert focus_dreamer.parse_args("--preset quick --warmup-share 0.3".split()).pretrain_share == 0.35
     assert "cannot exceed" in refusal(focus_dreamer, "--preset quick --warmup-share 0.5 --pretrain-share 0.35")
 
 
-def test_a_flag_that_differs_from_the_begun_run_is_still_refused(monkeypatch):
-    tiny(cnn_ppo, "--gae-lambda 0.7")
-    retune(cnn_ppo, monkeypatch, gamma=0.5)
-    assert "--gae-lambda 0.7" in refusal(cnn_ppo, TINY)
-    assert "(not 0.5)" in refusal(cnn_ppo, f"{TINY} --gae-lambda 0.7 --gamma 0.5")
+def test_a_begun_runs_settings_are_the_defaults_and_a_flag_that_contradicts_them_is_refused():
+    began = tiny(cnn_ppo, "--gae-lambda 0.7")
+    assert cnn_ppo.train(cnn_ppo.parse_args(["--run-dir", "run"])) == began
+    assert "began with --gae-lambda 0.7" in refusal(cnn_ppo, f"{TINY} --gae-lambda 0.9")
 
 
-@pytest.mark.parametrize("gamma", ["", "--gamma 0.5", f"--gamma {cnn_ppo.FIRST_PRESETS['quick']['gamma']}"])
-def test_the_same_command_finds_its_folder_whichever_flags_now_equal_the_preset(gamma, monkeypatch):
-    monkeypatch.setitem(cnn_ppo.PRESETS, "quick", cnn_ppo.FIRST_PRESETS["quick"])
-    began = cnn_ppo.train(cnn_ppo.parse_args(f"{ANYWHERE} {gamma}".split()))
+def test_the_same_command_finds_its_folder_after_the_preset_has_changed(monkeypatch):
+    began = cnn_ppo.train(cnn_ppo.parse_args(ANYWHERE.split()))
     retune(cnn_ppo, monkeypatch, gamma=0.5, ent_coef=0.3)
-    assert cnn_ppo.train(cnn_ppo.parse_args(f"{ANYWHERE} {gamma}".split())) == began
+    assert cnn_ppo.train(cnn_ppo.parse_args(ANYWHERE.split())) == began
     assert len(list(Path("runs").iterdir())) == 1
 
 

@@ -1,8 +1,10 @@
 """ocarl_report.py, on made-up results whose tables can be worked out by hand."""
 
 import csv
+import itertools
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 from PIL import Image
 
 import ocarl_report
-from helpers import refusal
+from helpers import ROOT, refusal
 
 Z1C1, Z4C4 = "Hunter-Z1C1-v0", "Hunter-Z4C4-v0"
 
@@ -97,6 +99,10 @@ def test_the_bootstrap_keeps_each_tasks_share(seed):
         {"exp_name": "mine"},
         {"greedy": True},
         {"found": {"started_from": {"env_id": Z1C1, "steps": 100, "settings": "a"}}},
+        {"found": {"code": "edited"}},
+        {"found": {"game_code": "edited", "defaults": {}}},
+        {"seed_steps": 500},
+        {"tracking_coef": 0.1},
         {"steps": 200},
         {"preset": "paper"},
         {"ocap": False},
@@ -183,7 +189,7 @@ def test_nothing_to_report_is_an_error():
 
 def test_one_budget_is_one_section_however_it_was_rounded():
     write(3, steps=96, total_timesteps=100, num_envs=4, num_steps=8)
-    write(4, script="focus_dreamer", total_timesteps=100)
+    write(4, script="focus_dreamer", total_timesteps=100, found={"masks": "none"})
     text = report()
     assert re.findall("\n## .*", text) == ["\n## Hunter, quick preset, 100 steps"]
     assert "| FOCUS | - | 4.00 |" in text and "| OCARL | - | 3.00 |" in text
@@ -196,7 +202,7 @@ def test_two_detectors_under_one_path_get_two_rows():
 
 
 def test_fine_tuned_seeds_share_a_row_and_their_source_task_is_not_called_unseen():
-    origin = {"started_from": {"env_id": Z4C4, "steps": 100, "settings": "a"}}
+    origin = {"started_from": {"env_id": Z4C4, "steps": 100, "settings": "a", "tasks": [Z4C4]}}
     for seed in (1, 2):
         write(3, seed, init_from=f"runs/seed-{seed}", found=origin)
     text = report()
@@ -263,8 +269,91 @@ def test_the_final_return_against_a_flag():
     assert "choose from learning-rate" in refusal(ocarl_report, "runs --against preset")
 
 
-def test_doubtful_runs_are_pointed_out():
-    write(0, 1, found={"never_rewarded": True, "code": "a"})
-    write(0, 2, found={"eval": {Z1C1: {"return_mean": 0, "cut_episodes": 7}}, "code": "b"})
+def test_a_run_without_rewards_is_pointed_out_and_a_cut_return_is_not_shown():
+    write(0, 1, found={"never_rewarded": True})
+    write(0, 2, found={"eval": {Z1C1: {"return_mean": 77, "cut_episodes": 7}}})
     text = report()
-    assert all(x in text for x in ("never saw a reward", "7 evaluation episode(s)", "mixes 2 versions"))
+    assert "never saw a reward" in text and "cut episodes short" in text and "77" not in text
+
+
+def test_a_setting_off_the_preset_is_shown_although_all_runs_share_it():
+    for seed in (1, 2):
+        write(3, seed, found={"defaults": {"learning_rate": 0.5}}, preset_values={})
+    assert "| OCARL (learning_rate=0.1) | 3.00 ±" in report()
+
+
+@pytest.mark.parametrize("script", ["focus_dreamer", "focus_continuous"])
+def test_each_script_and_method_has_a_row(script):
+    for name, method in itertools.product((script, "my_copy"), ("focus", "random")):
+        write(3, script=name, method=method)
+    assert "repeats" not in report() and len({row["label"] for row in rows_of("runs.csv")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("task", "ancestors", "is_unseen"),
+    [
+        (Z1C1, [Z1C1, "Hunter-Z2C2-v0"], True),
+        ("Hunter-Z1C1-Z4C4-v0", [Z1C1], False),
+        (Z1C1, [Z4C4, "Hunter-Z2C2-v0"], False),
+        (Z1C1, [None, "Hunter-Z2C2-v0"], False),
+    ],
+)
+def test_transfer_has_only_runs_that_never_met_z4c4(task, ancestors, is_unseen):
+    write(
+        3, task=task, found={"started_from": {"env_id": ancestors[-1], "steps": 1, "settings": "", "tasks": ancestors}}
+    )
+    assert ("never saw" in report()) == is_unseen
+
+
+def test_an_evaluation_of_unfinished_or_replaced_weights_is_named_and_left_out():
+    write(3, total_timesteps=100, found={"weights_id": "new"})
+    asked = {"eval_only": True, "total_timesteps": 100, "disable_module": "cow"}
+    write(77, found={"weights_id": "old"}, **asked)
+    write(77, steps=50, found={"weights_id": "early"}, **asked)
+    write(5, found={"weights_id": "new"}, **asked)
+    text = report()
+    assert "other weights" in text and "unfinished agent" in text and "77" not in text and "| Z1C1 | 5.00 |" in text
+
+
+def test_any_game_has_a_row_for_random_play():
+    write(3, task="mine:Game-v0", scores={"mine:Game-v0": 3}, found={"references": {"mine:Game-v0": {"random": 0.5}}})
+    assert "| *random* | 0.50 |" in report()
+
+
+def test_crafter_has_one_id():
+    for seed, task in enumerate(("Crafter-v0", "hunter_env:Crafter-v0")):
+        write(3, seed, task=task, scores={task: 3})
+    assert "| OCARL | 3.00 ± 0.00" in report()
+
+
+@pytest.mark.slow
+def test_the_figures_of_crafter_and_the_robot_have_columns():
+    for folder in (
+        "crafter/Crafter-v0__rrl_ppo__1__crafter",
+        f"robot/{next((ROOT / 'results/robot').glob('*apt')).name}",
+    ):
+        shutil.copytree(ROOT / "results" / folder, Path("runs", folder))
+    report()
+    crafter, robot = rows_of("runs.csv")
+    assert float(crafter["crafter.all.score"]) > 0 and float(crafter["crafter.final_window.success_rates.wake_up"]) > 0
+    assert float(robot["pretraining.explorer.contact_rate"]) > 0 and float(robot["positional_displacement"]) > 0
+
+
+def test_labelling_reads_each_run_a_fixed_number_of_times():
+    class Counted(dict):
+        reads = 0
+
+        def get(self, name):
+            Counted.reads += 1
+            return super().get(name)
+
+    def reads(count):
+        runs = [ocarl_report.read_run(path) for _ in range(count)]
+        for seed, run in enumerate(runs):
+            run.seed, run.settings = seed, Counted(run.settings, learning_rate=seed % 7)
+        Counted.reads = 0
+        ocarl_report.label_runs(runs, [])
+        return Counted.reads
+
+    path = write(3)
+    assert reads(300) == 10 * reads(30) > 0

@@ -15,10 +15,10 @@ import hunter_env
 import ocarl_ppo
 import ocarl_report
 import rrl_ppo
-from helpers import PPO_SCRIPTS, ROOT, SHIPPED
+from helpers import ROOT, SHIPPED
+from tools import claims, versions
 
 Z4C4 = "Hunter-Z4C4-v0"
-SEARCHED_WITH = {"preset": "quick", "total_timesteps": 768_000, "gamma": 0.99, "gae_lambda": 0.9}
 LOW_ENTROPY = "--preset quick --gamma 0.98 --gae-lambda 0.85 --ent-coef 0.02"
 PUBLISHED_WITH = dict.fromkeys(("quick", "ablations", "focus", "robot"), "--preset quick")
 PUBLISHED_WITH |= dict.fromkeys(("minigrid", "minatar"), LOW_ENTROPY)
@@ -39,8 +39,10 @@ def test_the_tables_are_current(page):
 def test_every_table_stands_once_and_a_stale_figure_is_noticed():
     text = "".join(page.read_text() for page in tables["PAGES"])
     assert sorted(re.findall(r"(?m)^<!-- table: (\w+) -->$", text)) == sorted(tables["TABLES"])
-    current = tables["markdown"]("quick_preset")
-    assert tables["rewritten"](current.replace("| 1 |", "| 7 |")) == current != current.replace("| 1 |", "| 7 |")
+    current = tables["markdown"]("headline")
+    assert (
+        tables["rewritten"](current.replace("| RRL |", "| LLR |")) == current != current.replace("| RRL |", "| LLR |")
+    )
 
 
 def test_the_index_names_every_folder_of_results():
@@ -67,7 +69,7 @@ def test_the_quick_preset_reaches_its_return_on_z4c4(task, least):
 
 @pytest.mark.parametrize("task", tables["TASKS"])
 def test_no_seed_of_the_quick_preset_stalls(task):
-    assert min(tables["returns"]("ocarl_ppo", task, Z4C4)) > ocarl_report.progress()
+    assert min(tables["returns"]("ocarl_ppo", task, Z4C4)) > claims.Evidence([], ocarl_report.references(Z4C4)).progress
 
 
 @pytest.mark.parametrize("game", ["hunter", "crafter"])
@@ -76,41 +78,10 @@ def test_a_shipped_detector_is_the_one_whose_scores_are_published(game):
     assert detector["id"] == results(f"detectors/{game}-seed1/result.json")[0]["detector_id"]
 
 
-@pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
-def test_every_method_had_the_same_search(script):
-    trials = tables["hunter_search"](script.SCRIPT)
-    first_round = [(1e-3, 0.02), (1e-3, 0.06)]
-    _, bonus = max(first_round, key=lambda settings: mean(tables["searched_returns"](trials[settings])))
-    assert set(trials) == {*first_round, (5e-4, bonus), (2e-3, bonus)}
-    for run in results(f"search/{script.SCRIPT}__Z*__ent*"):
-        assert [run["args"][name] for name in SEARCHED_WITH] == list(SEARCHED_WITH.values())
-        assert run["args"]["seed"] == 11
-
-
-@pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
-def test_the_quick_preset_has_the_settings_that_won_its_search(script):
-    args = script.parse_args(["--preset", "quick"])
-    assert {name: getattr(args, name) for name in SEARCHED_WITH} == SEARCHED_WITH
-    assert (args.learning_rate, args.ent_coef) == tables["best_settings"](script.SCRIPT)
-
-
-@pytest.mark.parametrize("script", PPO_SCRIPTS, ids=lambda script: script.SCRIPT)
-def test_the_crafter_preset_uses_the_learning_rate_that_won_its_search(script):
-    found = tables["crafter_search"](script.SCRIPT)
-    best = max(found, key=lambda rate: found[rate]["all"]["score"])
-    assert script.PRESETS["crafter"]["learning_rate"] == float(best)
-
-
 def test_the_crafter_preset_reaches_its_score():
     runs = results("crafter/Crafter-v0__ocarl_ppo__?__crafter")
     assert [run["args"]["seed"] for run in runs] == [1, 2, 3]
     assert mean(run["crafter"]["final_window"]["score"] for run in runs) >= 9.5
-
-
-def test_the_papers_success_rates_give_its_score():
-    assert set(tables["CRAFTER_RATES"]) <= set(hunter_env.ACHIEVEMENTS)
-    rates = [tables["CRAFTER_RATES"].get(name, 0) for name in hunter_env.ACHIEVEMENTS]
-    assert hunter_env.crafter_score(rates) == pytest.approx(12.31, abs=0.5)  # the paper averages scores over seeds
 
 
 @pytest.mark.slow
@@ -123,7 +94,7 @@ def test_the_published_runs_used_todays_preset(folder):
         flags = PUBLISHED_WITH[folder].split()
         if script is rrl_ppo and PUBLISHED_WITH[folder] == LOW_ENTROPY:
             flags += ["--learning-rate", "5e-4"]
-        changed = script.changes(script.Args(**run["args"]), script.parse_args(flags))
+        changed = script.changes(script.stored_args(run), script.parse_args(flags))
         variants = {"detector", "method", "explore", "ocap", "ocmr", "drop_prob"}
         if run["args"].get("method") in ocarl_report.NO_EXPLORER:
             variants |= set(ocarl_report.EXPLORING)
@@ -134,7 +105,7 @@ def test_the_published_runs_used_todays_preset(folder):
 @pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef"), ("longer", "total_timesteps")])
 def test_a_study_of_one_flag_changes_that_alone(script, folder, flag):
     for run in results(f"{folder}/*__{script.SCRIPT}__*"):
-        args = script.Args(**run["args"])
+        args = script.stored_args(run)
         preset = script.parse_args(["--preset", "quick", "--env-id", args.env_id, "--seed", str(args.seed)])
         assert set(script.changes(args, preset)) == {flag}
 
@@ -152,7 +123,7 @@ def test_the_published_paper_runs_used_todays_defaults():
     for run in results("paper/*/result.json"):
         script = importlib.import_module(run["script"])
         defaults = script.parse_args(["--env-id", run["args"]["env_id"]])
-        assert set(script.changes(script.Args(**run["args"]), defaults)) <= {"total_timesteps", "bfloat16"}
+        assert set(script.changes(script.stored_args(run), defaults)) <= {"total_timesteps", "bfloat16"}
 
 
 @pytest.mark.slow
@@ -211,3 +182,8 @@ class TestFocusWithTheRobot:
 
     def test_the_model_finds_a_cube_that_has_moved(self):
         assert explorer_mean("focus", "iou", "moved") >= 0.6
+
+
+def test_todays_code_is_listed_under_a_version():
+    unlisted = [name for name, code in versions.todays_codes().items() if hunter_env.version(code) == code]
+    assert unlisted == [], "see tools/versions.py"

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import focus_continuous as focus
+import hunter_env
 import ocarl_report
 from helpers import TINY_ROBOT, checkpoint, crash, curves, refusal, result, same
 
@@ -32,7 +33,7 @@ def tiny(flags=""):
 
 
 def robot_of(flags=""):
-    return contextlib.closing(focus.make_robot(focus.parse_args(flags.split())))
+    return contextlib.closing(hunter_env.make_robot(focus.parse_args(flags.split())))
 
 
 def through(*places):
@@ -176,6 +177,7 @@ def test_the_measures_equal_a_hand_calculation():
     quarter_turn = [math.cos(math.pi / 4), 0, 0, math.sin(math.pi / 4)]
     episode = {
         "reward": np.array([0, 0, 1]),
+        "success": np.array([False, False, True]),
         "contact": np.array([False, True, False]),
         "position": np.array([[[0, 0, 0]], [[0.3, 0.4, 0]], [[0, 0, 0]]]),
         "orientation": np.array([[[1, 0, 0, 0]], [quarter_turn], [np.negative(quarter_turn)]]),  # -q is q's rotation
@@ -192,8 +194,8 @@ def test_the_measures_equal_a_hand_calculation():
 @pytest.mark.slow
 def test_only_pushing_the_cube_counts_as_contact_moves_its_mask_and_pays():
     with robot_of() as robot:
-        idle = robot.play(through((-0.05, 0, -0.01)), seed=1)  # the gripper drags along the table
-        pushing = robot.play(through((0, -0.07, 0), (0.08, -0.07, 0), (0.08, 0.09, 0)), seed=1)
+        idle, _ = robot.play(through((-0.05, 0, -0.01)), seed=1)  # the gripper drags along the table
+        pushing, _ = robot.play(through((0, -0.07, 0), (0.08, -0.07, 0), (0.08, 0.09, 0)), seed=1)
     assert focus.measure(idle)["contact_rate"] == focus.measure(idle)["return"] == 0
     assert focus.measure(idle)["positional_displacement"] < 0.005
     assert focus.measure(pushing)["contact_rate"] > 0.05 and set(pushing["reward"]) == {0, 1}
@@ -228,8 +230,8 @@ def test_each_method_trains_its_own_actors_and_the_report_draws_them():
         assert (outcome["pretraining"] is None) == (method == "scratch")
     ocarl_report.main(["runs", "--out", "out"])
     exploring, learning = Path("out/report.md").read_text().split("### ")[1:]
-    assert all(f"| {name} |" in exploring for name in ("FOCUS", "APT", "Random exploration"))
-    assert "| From scratch |" in learning and len(list(Path("out").glob("*.png"))) == 2
+    assert all(f"| {name} (" in exploring for name in ("FOCUS", "APT", "Random exploration"))
+    assert "| From scratch (" in learning and len(list(Path("out").glob("*.png"))) == 2
 
 
 @pytest.mark.slow
@@ -270,6 +272,8 @@ def test_another_task_trains():
                 ("--objects robot0:laser_link", "does not see"),
                 ("--env-id Hunter-Z1C1-v0", "not a MuJoCo task"),
                 ("--env-id nowhere:Task-v0", "nowhere"),
+                ("--env-id FetchPickAndPlace-v4", "moves its goal"),
+                ("--env-id odd_robots:Marked-v0 --objects block", "moves its goal"),
             ]
         ),
     ],
@@ -289,3 +293,20 @@ def test_without_a_way_to_draw_it_says_so_in_one_line():
     command = [sys.executable, focus.__file__, *TINY_ROBOT.split()]
     outcome = subprocess.run(command, env=os.environ | {"MUJOCO_GL": "crayons"}, capture_output=True, text=True)
     assert outcome.returncode == 1 and outcome.stderr.count("\n") == 1 and "libegl1" in outcome.stderr
+
+
+@pytest.mark.slow
+def test_a_scene_that_each_reset_builds_anew_is_followed_and_the_task_says_what_success_is():
+    with robot_of("--env-id odd_robots:Rebuilt-v0 --objects block") as robot:
+        episodes = [robot.play(lambda *_: np.zeros(1), seed)[0] for seed in range(4)]
+    for measures in map(focus.measure, episodes):
+        assert measures["positional_displacement"] == pytest.approx(0.04)
+        assert measures["success_rate"] == 1 and measures["return"] == -4
+    assert len({x["frame"][0][x["masks"][0] == 1].mean(0).argmax() for x in episodes}) > 1
+
+
+@pytest.mark.slow
+def test_an_episode_that_is_cut_short_has_no_return():
+    flags = "--env-id odd_robots:Rebuilt-v0 --objects block --method scratch --total-timesteps 10"
+    assert "--eval-max-steps" in refusal(focus, f"{TINY_ROBOT} {flags} --eval-max-steps 3")
+    assert [mean for _, mean in tiny(flags)["curve"]] == [-4, -4]

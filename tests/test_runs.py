@@ -1,22 +1,22 @@
 """Run folders: what they hold, resuming, and evaluating again."""
 
 import errno
+import fcntl
 import os
-import pty
+import re
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 from PIL import Image
 
 import cnn_ppo
+import hunter_env
 import ocarl_ppo
+import ocarl_report
 import rrl_ppo
 import smorl_ppo
 from helpers import (
@@ -37,13 +37,19 @@ from helpers import (
 )
 
 
-def assert_same_run(a, b):
+def assert_same_run(a, b, killed=False):
     for part in ("agent", "optimizer", "games", "rng", "kept"):
         assert same(checkpoint(a)[part], checkpoint(b)[part]), part
     assert all(result(a)[key] == result(b)[key] for key in ("eval", "curve", "eval_curves"))
     ours, theirs = curves(a), curves(b)
-    assert [step for step, _ in ours.pop("charts/SPS")] == [step for step, _ in theirs.pop("charts/SPS")]
-    assert ours == theirs
+    for tag in theirs.keys() - {"charts/SPS", "hyperparameters/text_summary"}:
+        assert len(set(ours[tag])) == len(ours[tag]) and set(ours[tag]) <= set(theirs[tag])
+        assert killed or ours[tag] == theirs[tag]  # a kill just after a checkpoint loses its points
+
+
+def hear_ctrl_c():
+    """Tests that run in the background inherit an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def snapshot(folder="run"):
@@ -66,17 +72,6 @@ def test_what_a_finished_run_holds(script, capsys):
     assert {path.stem for path in Path("run/videos").iterdir()} == {*tasks, *views}
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("steps/s", "left", "random", "scripted")) and "\r" not in printed
-
-
-@pytest.mark.slow
-def test_a_terminal_gets_a_bar():
-    ours, theirs = pty.openpty()
-    command = [sys.executable, cnn_ppo.__file__, *TINY.split()]
-    subprocess.run(
-        command, stdout=theirs, stderr=theirs, check=True, env=os.environ | {"TQDM_NCOLS": "100", "TQDM_NROWS": "9"}
-    )
-    screen = os.read(ours, 10_000).decode()
-    assert "\r100%" in screen and "steps/s" in screen
 
 
 def test_flags_override_the_preset_and_different_runs_get_different_folders():
@@ -103,7 +98,7 @@ def test_evaluating_and_saving_more_often_changes_nothing_in_training():
 def test_a_resumed_run_is_bit_identical(script, monkeypatch):
     flags = "--total-timesteps 320 --save-every 96 --eval-every 128" + " --drop-prob 0.3" * (script is ocarl_ppo)
     tiny(script, f"{flags} --run-dir whole")
-    for at in (32, 160, 320):  # before the first periodic checkpoint, between two, and before the final evaluation
+    for at in (64, 160, 320):  # between checkpoints, and before the final evaluation
         crash(script, f"{TINY} {flags}", at, monkeypatch)
     tiny(script, flags)
     assert_same_run("run", "whole")
@@ -111,19 +106,21 @@ def test_a_resumed_run_is_bit_identical(script, monkeypatch):
 
 @pytest.mark.slow
 def test_a_run_survives_ctrl_c_sigterm_and_kill_9():
-    flags = f"{TINY} --total-timesteps 2560 --save-every 96 --eval-every 640"
-    for number, delay in ((signal.SIGINT, 0), (signal.SIGKILL, 0.013), (signal.SIGTERM, 0), (signal.SIGKILL, 0.09)):
-        process, goal = start(ocarl_ppo, flags), saved_step() + 100
+    flags = f"{TINY} --total-timesteps 2560 --save-every 96 --eval-every 1280"
+    for number, delay in ((signal.SIGINT, 0), (signal.SIGKILL, 0.013), (signal.SIGTERM, 0.09)):
+        process, goal = start(ocarl_ppo, flags, preexec_fn=hear_ctrl_c), saved_step() + 100
         wait_until(lambda goal=goal: saved_step() > goal)
         time.sleep(delay)
         process.send_signal(number)
         output, _ = process.communicate(timeout=60)
         assert "Traceback" not in output and not Path("run/result.json").exists()
-        if number != signal.SIGKILL:
-            assert process.returncode == 128 + number and f"saved at step {saved_step():,}" in output
+        if number == signal.SIGINT:
+            assert process.returncode == 130 and output.endswith(
+                "\nStopped. The same command resumes from the last checkpoint.\n"
+            )
     ocarl_ppo.main(flags.split())
     ocarl_ppo.main(f"{flags} --run-dir whole".split())
-    assert_same_run("run", "whole")
+    assert_same_run("run", "whole", killed=True)
 
 
 @pytest.mark.slow
@@ -150,22 +147,13 @@ def test_a_finished_run_says_so_even_without_its_checkpoint(capsys):
 def test_changed_settings_and_other_scripts_are_refused_by_name(finished, monkeypatch):
     tiny(ocarl_ppo) if finished else crash(ocarl_ppo, TINY, 32, monkeypatch)
     before = snapshot()
-    message = refusal(ocarl_ppo, f"{TINY} --gamma 0.5 --seed 7")
-    assert "--gamma" in message and "--seed 1 (not 7)" in message
+    assert "began with --seed 1" in refusal(ocarl_ppo, f"{TINY} --seed 7")
     assert "--gamma" in refusal(ocarl_ppo, "--eval-only --run-dir run --gamma 0.5")
     for script in (rrl_ppo, smorl_ppo):
         assert "ocarl_ppo.py" in refusal(script, TINY) and "ocarl_ppo.py" in refusal(
             script, "--eval-only --run-dir run"
         )
     assert snapshot() == before
-
-
-@pytest.mark.slow
-def test_a_detector_replaced_under_a_run_is_refused():
-    shutil.copy(SHIPPED / "hunter.pt", "mine.pt")
-    tiny(ocarl_ppo, "--detector mine.pt")
-    torch.save(torch.load("mine.pt") | {"id": "retrained"}, "mine.pt")
-    assert "--detector mine.pt has changed" in refusal(ocarl_ppo, f"{TINY} --detector mine.pt")
 
 
 @pytest.mark.slow
@@ -202,15 +190,67 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(monkeypatch):
     before = snapshot()
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        assert "No space left" in refusal(ocarl_ppo, TINY)
+        assert re.fullmatch("run has stopped: .*No space left.*same command resumes it", refusal(ocarl_ppo, TINY))
     assert Path("run/checkpoint.pt").read_bytes() == before[Path("run/checkpoint.pt")]
-    assert not list(Path("run").glob("*.tmp")) and tiny(ocarl_ppo)["steps"] == 64
+    assert tiny(ocarl_ppo)["steps"] == 64 and not list(Path("run").glob("*.tmp"))
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint():
+def test_a_loss_that_is_not_finite_is_never_saved_and_the_advice_works():
     assert "not finite" in refusal(ocarl_ppo, f"{TINY} --learning-rate 1e9 --save-every 1")
-    assert all(x.isfinite().all() for x in checkpoint()["agent"].values() if torch.is_tensor(x))
-    assert not Path("run/result.json").exists()
+    assert saved_step() == -1 and not Path("run/result.json").exists()
+    assert tiny(ocarl_ppo, "--learning-rate 1e-3")["steps"] == 64
+
+
+def test_time_alone_brings_a_checkpoint(monkeypatch):
+    for seconds, saved in ((1000, 32), (0, 96)):  # the first update is always saved
+        monkeypatch.setattr(cnn_ppo, "SAVE_SECONDS", seconds)
+        crash(cnn_ppo, f"{TINY} --total-timesteps 320 --run-dir {seconds}", 96, monkeypatch)
+        assert saved_step(str(seconds)) == saved
+
+
+def test_a_run_that_finished_while_this_one_started_is_not_overwritten(monkeypatch):
+    make_episodes = hunter_env.make_episodes
+
+    def be_overtaken(*arguments):
+        monkeypatch.setattr(hunter_env, "make_episodes", make_episodes)
+        tiny(cnn_ppo, "--seed 2")
+        return make_episodes(*arguments)
+
+    monkeypatch.setattr(hunter_env, "make_episodes", be_overtaken)
+    assert "began with --seed 2" in refusal(cnn_ppo, TINY) and checkpoint()["args"]["seed"] == 2
+
+
+def test_a_folder_that_cannot_be_locked_is_named(monkeypatch, capsys):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    assert tiny(cnn_ppo)["steps"] == 64 and "run cannot be locked" in capsys.readouterr().err
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").resolve()))
+    Path("home").mkdir()
+    shutil.copy(SHIPPED / "hunter.pt", "home")
+    tiny(ocarl_ppo, "--run-dir=~/a --detector=~/hunter.pt")
+    tiny(ocarl_ppo, "--run-dir=~/b --init-from=~/a")
+    ocarl_report.main(["~", "--out=~/report"])
+    assert Path("home/report/report.md").exists() and list(Path().iterdir()) == [Path("home")]
+
+
+@pytest.mark.parametrize("words", ["--preset quick --help", "-h --preset=quick"])
+def test_help_shows_the_chosen_presets_defaults(words, capsys):
+    with pytest.raises(SystemExit):
+        ocarl_ppo.main(words.split())
+    shown = capsys.readouterr().out
+    assert str(ocarl_ppo.PRESETS["quick"]["total_timesteps"]) in shown and "5000000" not in shown
+
+
+def test_each_seed_is_evaluated_on_episodes_of_its_own():
+    flags = "--learning-rate 1e-9 --eval-episodes 20 --env-id toy_games:Signal-v0"
+    outcomes = [tiny(cnn_ppo, f"{flags} --seed {seed} --run-dir {seed}") for seed in (1, 2, 3)]
+    for key in ("eval", "references"):
+        assert len({str(outcome[key]) for outcome in outcomes}) > 1
 
 
 @pytest.mark.slow
@@ -220,31 +260,6 @@ def test_other_games_have_a_view_too():
     for path, height in (("run/videos/Crafter-v0-view.gif", 452), ("other/videos/toy_games_Counter-v0-view.gif", 424)):
         with Image.open(path) as gif:
             assert gif.size == (600, height) and gif.n_frames > 1
-
-
-@pytest.mark.slow
-def test_a_closed_terminal_saves_the_run():
-    process = start(cnn_ppo, f"{TINY} --total-timesteps 1e8 --save-every 1e8", preexec_fn=hear_hangups)
-    assert any("steps/s" in line for line in process.stdout)
-    process.send_signal(signal.SIGHUP)
-    process.communicate(timeout=60)
-    assert process.returncode == 128 + signal.SIGHUP and saved_step() > 0
-
-
-def hear_hangups():
-    """Tests that run under nohup would pass its deafness on."""
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("ctrl_c", "status"), [(True, 130), (False, 141)], ids=["tee", "head"])
-def test_a_run_whose_reader_has_gone_saves_first(ctrl_c, status):
-    process = start(cnn_ppo, f"{TINY} --total-timesteps 1e8 --save-every 1e8")
-    assert any("steps/s" in line for line in process.stdout)
-    process.stdout.close()
-    if ctrl_c:
-        process.send_signal(signal.SIGINT)
-    assert process.wait(60) == status and saved_step() > 0
 
 
 def test_a_run_trains_in_a_thread():

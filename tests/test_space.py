@@ -155,7 +155,9 @@ def test_the_shipped_hunter_detector_sees_the_true_board(task):
 @pytest.mark.slow
 def test_the_shipped_crafter_detector_meets_its_targets_on_new_episodes():
     (detector, names), (frames, grids) = shipped("crafter"), space.collect("Crafter-v0", 6000, seed=12345)
-    scores, _ = space.score(space.label_tiles(detector, frames, 7), grids, hunter_env.CRAFTER_KINDS, len(names))
+    scores, _ = space.score(
+        space.label_tiles(detector, frames, 7), grids, hunter_env.game_for("Crafter-v0").kinds, len(names)
+    )
     assert min(scores["recall"]["tree"], scores["recall"]["cow"]) >= 0.65
     assert scores["recall"]["grass"] <= 0.03 and scores["ami"] >= 0.7 and len(names) == 8
 
@@ -193,7 +195,8 @@ def test_a_detector_that_fires_everywhere_or_nowhere_fails_with_advice(bias, adv
     detector, _ = shipped()
     detector.grid[-1].bias.data[0] = bias
     with pytest.raises(SystemExit, match=advice):
-        space.cluster(detector, space.collect("Hunter-Z4C4-v0", 50, 0)[0], space.Args())
+        space.check_objects(space.Args(), detector, space.collect("Hunter-Z4C4-v0", 50, 0)[0])
+    assert Path("boxes-refused.png").exists()
 
 
 def test_a_failed_pretraining_leaves_no_detector():

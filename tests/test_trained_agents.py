@@ -32,7 +32,7 @@ def test_an_agent_loads_from_a_folder_or_a_file_and_acts_on_a_frame_or_a_batch(s
     assert agent.act(FRAMES[::-1], greedy=True).tolist() == likeliest[::-1]
     one = agent.act(FRAMES[0], greedy=True)
     assert type(one) is int and one == likeliest[0]
-    score = hunter_env.evaluate(lambda frames: agent.act(frames, greedy=True), "Hunter-Z4C4-v0", 2)
+    score = hunter_env.evaluate(lambda frames: agent.act(frames, greedy=True), "Hunter-Z4C4-v0", 2, seed=1)
     assert score == trained["eval"]["Hunter-Z4C4-v0"]
 
 
@@ -67,9 +67,9 @@ def test_the_shipped_agent_is_filmed_on_any_hunter_task():
 
 
 def test_the_shipped_agent_cannot_be_given_other_settings_or_scripts():
-    assert "--eval-env-ids" in refusal(ocarl_ppo, "--pretrained --env-id Hunter-Z4C4-v0")
+    assert "--env-id Hunter-Z1C1-v0" in refusal(ocarl_ppo, "--pretrained --env-id Hunter-Z4C4-v0")
     assert "17 actions" in refusal(ocarl_ppo, "--pretrained --eval-env-ids Crafter-v0")
-    assert "ocarl_ppo.py" in refusal(rrl_ppo, "--pretrained")
+    assert "rrl_ppo-agent.pt" in refusal(rrl_ppo, "--pretrained")
     assert list(Path().iterdir()) == []
 
 
@@ -99,12 +99,12 @@ def test_fine_tuning_resumes_exactly_after_its_source_has_gone(monkeypatch):
 @pytest.mark.parametrize(
     ("script", "flags", "cause"),
     [
-        (ocarl_ppo, "--encoder impala", "--encoder patch (not impala)"),
-        (ocarl_ppo, "--num-heads 2", "--num-heads 4 (not 2)"),
-        (ocarl_ppo, "--env-id toy_games:Counter-v0 --trust-detector", "9 actions (not 2)"),
-        (ocarl_ppo, f"--detector {SHIPPED / 'crafter.pt'} --trust-detector", "another --detector"),
+        (ocarl_ppo, "--encoder impala", "--encoder patch"),
+        (ocarl_ppo, "--num-heads 2", "--num-heads 4"),
+        (ocarl_ppo, "--env-id toy_games:Counter-v0 --trust-detector", "size mismatch for actor"),
+        (ocarl_ppo, f"--detector {SHIPPED / 'crafter.pt'} --trust-detector", "not the detector"),
         (ocarl_ppo, "--init-from nowhere", "no checkpoint file at nowhere"),
-        (cnn_ppo, "", "belongs to ocarl_ppo.py"),
+        (cnn_ppo, "", "file of ocarl_ppo.py"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused_with_the_cause(script, flags, cause):

@@ -5,7 +5,7 @@ import numpy as np
 
 
 class Counter(gym.Env):
-    """Pays 1 a step and lasts three. The frame shows the step, in one buffer that is written over and over."""
+    """Pays 1 a step and lasts three. The frame shows 50 + the step, in one buffer that is written over and over."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 1}  # noqa: RUF012
 
@@ -17,12 +17,13 @@ class Counter(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.t = self.buffer[:] = 0
+        self.t, self.buffer[:] = 0, 50
         return self.buffer, {"varies": 0}
 
     def step(self, action):
         assert self.action_space.contains(action)
-        self.t = self.buffer[:] = self.t + 1
+        self.t += 1
+        self.buffer[:] = 50 + self.t
         over = self.t == 3
         return self.buffer, 1, over and not self.truncate, over and self.truncate, {"varies": [0.9, "text"][self.t % 2]}
 
@@ -39,6 +40,7 @@ class Lottery(Counter):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        self.buffer[0] = 255
         self.length = self.np_random.choice([1, 21])
         return self.buffer, {}
 
@@ -49,6 +51,7 @@ class Lottery(Counter):
 
 class Endless(Counter):
     def step(self, action):
+        self.buffer[0] = 255
         return self.buffer, 1, False, False, {}
 
 
@@ -58,6 +61,7 @@ class Signal(Counter):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.answer, (row, column) = self.np_random.integers(2), 8 * self.np_random.integers(8, size=2)
+        self.buffer[:] = 0
         self.buffer[row : row + 8, column : column + 8, 2 * self.answer] = 255
         return self.buffer, {}
 
