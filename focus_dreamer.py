@@ -1377,14 +1377,13 @@ class Run:
         self.args, self.identity, self.total, self.parts = args, identity, total, parts
         self.folder, self.step, self.seconds, self.saved_at = Path(args.run_dir), 0, 0.0, -math.inf
         self.kept: Record = {}
-        self.unlogged: list[tuple[str, float, int]] = []  # they wait for a checkpoint, so that no step shows twice
+        self.unlogged: dict[int, dict[str, float]] = {}  # they wait for a checkpoint, so that no step shows twice
         if checkpoint := last_checkpoint(args):
             for name, part in parts.items():
                 part.load_state_dict(checkpoint[name])
             self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
             torch.set_rng_state(checkpoint["rng"])
-        if args.track:
-            self.kept["wandb_id"] = start_tracking(args, self.kept.get("wandb_id"))
+        self.tracker = start_tracking(args, self.kept) if args.track else None
         self.writer = SummaryWriter(self.folder)
         lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
         self.writer.add_text("hyperparameters", "\n".join(lines), self.step)
@@ -1398,7 +1397,7 @@ class Run:
         is_due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
         self.step, self.seconds = step, time.monotonic() - self.began
         speed = step / self.seconds
-        self.unlogged += [(tag, value, step) for tag, value in (scalars | {"charts/SPS": speed}).items()]
+        self.unlogged[step] = scalars | {"charts/SPS": speed}
         if is_due or self.seconds > self.saved_at + SAVE_SECONDS:
             self.save()
             mean = scalars.get("charts/episodic_return")
@@ -1410,10 +1409,18 @@ class Run:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"step": self.step, "seconds": self.seconds, "kept": self.kept, "rng": torch.get_rng_state()}
         store(self.folder / "checkpoint.pt", "checkpoint", self.args, self.identity | state)
-        for point in self.unlogged:
-            self.writer.add_scalar(*point)
+        for step, scalars in self.unlogged.items():
+            for tag, value in scalars.items():
+                self.writer.add_scalar(tag, value, step)
+            if self.tracker:
+                self.tracker.log(scalars | {"global_step": step}, step=step)
         self.writer.flush()
-        self.unlogged, self.saved_at = [], self.seconds
+        self.unlogged, self.saved_at = {}, self.seconds
+
+    def close(self) -> None:
+        if self.tracker:
+            self.tracker.finish()  # a stop is no failure
+        self.writer.close()
 
 
 @contextlib.contextmanager
@@ -1428,8 +1435,7 @@ def open_run(args: Args, identity: Record, total: int, parts: Record) -> Iterato
     except (NotImplementedError, OSError):  # as on some clusters
         hunter_env.warn(f"{args.run_dir} cannot be locked, so start no second run in it.")
     try:
-        run = Run(args, admit(args, identity), total, parts)
-        with run.writer:
+        with contextlib.closing(Run(args, admit(args, identity), total, parts)) as run:
             yield run
     except OSError as error:
         raise SystemExit(f"{args.run_dir} has stopped: {error}. The same command resumes it") from None
@@ -1437,16 +1443,16 @@ def open_run(args: Args, identity: Record, total: int, parts: Record) -> Iterato
         lock.release()
 
 
-def start_tracking(args: Args, run_id: str | None) -> str:
-    """Send TensorBoard's curves to Weights & Biases too, under the same id when a run is resumed."""
+def start_tracking(args: Args, kept: Record) -> Any:
+    """A resumed run goes on in the same Weights & Biases run."""
+    options: Record = {"project": args.wandb_project_name, "entity": args.wandb_entity, "config": asdict(args)}
+    options |= {"name": Path(args.run_dir).name, "dir": args.run_dir, "id": kept.get("wandb_id"), "resume": "allow"}
     try:
-        import wandb
-
-        options: Record = {"project": args.wandb_project_name, "entity": args.wandb_entity, "config": asdict(args)}
-        options |= {"name": Path(args.run_dir).name, "dir": args.run_dir, "id": run_id}
-        return wandb.init(resume="allow", sync_tensorboard=True, **options).id
+        tracker = importlib.import_module("wandb").init(**options)
     except Exception as error:
-        raise SystemExit(f"--track needs `pip install wandb` and a login: {error}") from None
+        raise SystemExit(f"--track needs `pip install wandb` and a login: {' '.join(str(error).split())}") from None
+    kept["wandb_id"] = tracker.id
+    return tracker
 
 
 def admit(args: Args, identity: Record) -> Record:

@@ -302,7 +302,7 @@ def give_labels(runs: list[Run]) -> None:
             for alike in group(namesakes, lambda run: run.settings.get("detector")).values():
                 differing = (shown | varying(alike)) - set(NAMED)
                 for run in alike:
-                    parts = [f"{name}={x}" for name, x in run.settings.items() if name in (*differing, *run.off_preset)]
+                    parts = sorted(f"{name}={run.settings.get(name)}" for name in differing.union(run.off_preset))
                     run.label = f"{run.name} ({', '.join(parts)})" if parts else run.name
 
 
@@ -793,6 +793,8 @@ def verdicts(section: Section) -> None:
         return
     if departures := sorted({name for run in section.runs for name in run.departures()}):
         section.text(plain(f"Runs that depart from their preset, here in {', '.join(departures)}, enter no verdict."))
+    if not any(run.name == "OCARL" and not run.departures() for run in section.runs):
+        return
     yardsticks = references(TEST_TASK) if first.task == CRAFTER else section.references(TEST_TASK)
     judged = claims.judge(section.runs, yardsticks) if yardsticks else {}
     judged = {claim: parts for claim, parts in judged.items() if not all(math.isnan(x.found.low) for x in parts)}

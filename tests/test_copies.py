@@ -20,7 +20,7 @@ SCRIPTS = [*PPO_SCRIPTS, focus_dreamer, focus_continuous, space_pretrain]
 # A robot has other inputs, actions and measures than a game.
 ROBOTS_OWN = {"Sizes", "SIZES", "RSSM", "ObjectDecoder", "WorldModel", "ActorCritic", "Player", "Replay", "Learner"}
 ROBOTS_OWN |= {"record", "conclude", "result_without_training"}
-EACH_SCRIPTS_OWN = {"Settings", "Args", "PRESETS", "Agent", "NETWORK", "make_agent", "may_differ"}
+EACH_SCRIPTS_OWN = {"Settings", "Args", "PRESETS", "Agent", "NETWORK", "make_agent", "load_agent", "may_differ"}
 EACH_FAMILYS_OWN = {"train", "prepare", "evaluate", "conclude", "parse_args", "last_checkpoint"}
 SPACES_OWN = {"earlier_run", "over_begun_run"}  # it has no --eval-only
 every_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.SCRIPT)

@@ -262,7 +262,7 @@ def test_the_csv_files_have_a_row_for_each_score_and_each_point():
 def test_the_final_return_against_a_flag():
     for seed in (1, 2):
         write(3, seed), write(5, seed, learning_rate=0.3), write(1, seed, "rrl_ppo")
-    text = report("--against", "learning-rate").split("the final return against")[1]
+    text = report("--against", "learning-rate").split("the final return against")[-1]
     assert "| OCARL | Z1C1 | 0.1 | 3.00 ± 0.00 (3.00, 3.00) |\n| OCARL | Z1C1 | 0.3 | 5.00 ±" in text
     assert "| RRL | Z1C1 → Z4C4 | 0.1 | 2.00 ±" in text
     assert Path("out", re.search(r"\]\((.+)\)", text)[1]).exists()
@@ -335,7 +335,10 @@ def test_the_figures_of_crafter_and_the_robot_have_columns():
         shutil.copytree(ROOT / "results" / folder, Path("runs", folder))
     report()
     crafter, robot = rows_of("runs.csv")
-    assert float(crafter["crafter.all.score"]) > 0 and float(crafter["crafter.final_window.success_rates.wake_up"]) > 0
+    assert (
+        float(crafter["crafter.all.score"]) > 0
+        and float(crafter["crafter.final_window.success_rates.collect_wood"]) > 0
+    )
     assert float(robot["pretraining.explorer.contact_rate"]) > 0 and float(robot["positional_displacement"]) > 0
 
 

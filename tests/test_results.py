@@ -46,7 +46,7 @@ def test_every_table_stands_once_and_a_stale_figure_is_noticed():
 
 
 def test_the_index_names_every_folder_of_results():
-    named = re.findall(r"(?m)^\| `(.+?)/`", (ROOT / "results/README.md").read_text())
+    named = re.findall(r"(?<=[|,] )`([\w-]+)/`", (ROOT / "results/README.md").read_text())
     assert sorted(named) == sorted(path.name for path in (ROOT / "results").iterdir() if path.is_dir())
 
 

@@ -62,7 +62,7 @@ def make_parser(suites: list[Suite]) -> Parser:
         None, usage, __doc__, epilog, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     add = parser.add_argument
-    add("suite", nargs="?", default="quick", choices=list(dict.fromkeys(x.suite for x, _ in suites)), metavar="SUITE")
+    add("suite", nargs="?", default="quick", metavar="SUITE")
     add(
         "--methods",
         help='names or paths of your scripts, with commas; each may carry flags: "rrl,my_ppo.py --gamma 0.9"',
@@ -123,6 +123,10 @@ def read_options(suites: list[Suite], words: list[str]) -> Suite:
         raise SystemExit("--slurm needs sbatch, which is not on the PATH")
 
     namesakes = [suite for suite in suites if suite[0].suite == given.suite]
+    if not namesakes:
+        raise SystemExit(
+            f"unknown suite {given.suite}: choose from {', '.join(dict.fromkeys(x.suite for x, _ in suites))}"
+        )
     options, methods = next((suite for suite in namesakes if suite[0].preset == given.preset), namesakes[0])
     options.usual_steps, options.has_own_tasks = options.steps, given.tasks is not None
     given.tasks = None if given.tasks is None else read_tasks(given.tasks)

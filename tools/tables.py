@@ -113,7 +113,10 @@ def modules() -> Rows:
     for module in ("none", "zombie", "cow", "hunter"):
         runs, row = results(f"ablations/*__disable-{module}"), [module]
         for task, theirs in zip(("Hunter-Z4C0-v0", "Hunter-Z0C4-v0"), PAPER_MODULES.get(module, "--"), strict=True):
-            row += [", ".join(f"{run['eval'][task]['return_mean']:.1f}" for run in runs), str(theirs)]
+            row += [
+                ", ".join(f"{run['eval'][task]['return_mean']:.1f}" for run in runs),
+                theirs if theirs == "-" else f"{theirs:.2f}",
+            ]
         yield row
 
 
