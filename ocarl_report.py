@@ -893,7 +893,7 @@ def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
 
 def flatten(values: dict[str, Any] | None, prefix: str = "") -> dict[str, Any]:
     """Nested figures, under their keys joined by dots."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in (values or {}).items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

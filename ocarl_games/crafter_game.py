@@ -1,6 +1,7 @@
 """Crafter (Hafner 2022) behind Gymnasium's interface, and the statistics that its protocol asks for."""
 
 import functools
+import importlib
 import itertools
 import json
 import pickle
@@ -18,13 +19,12 @@ from ocarl_games import in_turns
 from ocarl_games.in_turns import InTurns, OneEpisode
 
 try:
-    import crafter
-except RuntimeError:  # numba, which compiles its noise, has found no folder in which it may keep the machine code
-    import numba
-
+    importlib.import_module("opensimplex")  # Crafter's noise, which numba compiles
+except RuntimeError:  # there is no folder in which numba may keep the machine code
     SPARE_CACHE = tempfile.TemporaryDirectory()
-    numba.config.CACHE_DIR = SPARE_CACHE.name  # type: ignore[attr-defined]
-    import crafter
+    importlib.import_module("numba").config.CACHE_DIR = SPARE_CACHE.name
+
+import crafter
 
 CRAFTER_KINDS = ("void", *crafter.constants.materials, "player", "cow", "zombie", "skeleton", "arrow", "plant")
 ACHIEVEMENTS = tuple(crafter.constants.achievements)

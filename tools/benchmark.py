@@ -88,10 +88,11 @@ def split_at_dashes(words: list[str]) -> tuple[list[str], list[str]]:
 def read_list(text: str) -> list[Suite]:
     """benchmark.sh says what its lines mean."""
     parser = Parser()
-    for name, kind in {"suite": str, "preset": str, "seeds": read_seeds, "tasks": read_tasks}.items():
-        parser.add_argument(name, type=kind)
-    for name, kind in {"--methods": str, "--shares": str, "--steps": read_count}.items():
-        parser.add_argument(name, type=kind)
+    for name in ("suite", "preset", "--methods", "--shares"):
+        parser.add_argument(name)
+    parser.add_argument("seeds", type=read_seeds)
+    parser.add_argument("tasks", type=read_tasks)
+    parser.add_argument("--steps", type=read_count)
     suites: list[Suite] = []
     for keyword, *words in map(str.split, text.splitlines()):
         if keyword == "suite":
