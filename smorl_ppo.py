@@ -80,7 +80,8 @@ class Settings:
     exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
     init_from: File | None = None  # start from the weights in this run's folder or checkpoint, to fine-tune them
     total_timesteps: Count = 5_000_000  # steps of training, rounded down to whole rollouts
-    learning_rate: Positive = 5e-4  # Adam's step size
+    optimizer: Literal["adam", "soap"] = "adam"  # SOAP learns from fewer steps, each of which takes longer
+    learning_rate: Positive = 5e-4  # the optimiser's step size
     anneal_lr: bool = False  # let the learning rate fall to 0 over the second half
     num_envs: Count = 8  # games played side by side
     num_steps: Count = 128  # steps of each game in a rollout
@@ -484,6 +485,18 @@ def collect_rollout(args: Args, agent: Agent, games: hunter_env.Episodes, rollou
         rollout.rewards[rollout.timed_out] += args.gamma * last_values
 
 
+def make_optimizer(args: Args, agent: Agent) -> torch.optim.Optimizer:
+    """Adam, or SOAP (Vyas et al. 2024): Adam in the eigenbases of each weight's gradient covariances."""
+    weights = [p for p in agent.parameters() if p.requires_grad]
+    if args.optimizer == "adam":
+        return torch.optim.Adam(weights, args.learning_rate, fused=True)
+    from pytorch_optimizer import SOAP  # it takes seconds to import
+
+    return SOAP(
+        weights, args.learning_rate, (0.9, 0.99), weight_decay=0, precondition_frequency=20, max_precondition_dim=512
+    )
+
+
 def gradient_step(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch) -> dict[str, Tensor]:
     """One step on a minibatch. Returns the terms of its loss."""
     advantage = batch.advantage
@@ -527,7 +540,7 @@ def train(args: Args) -> Record:
     if result := result_without_training(args, agent, identity):
         return result
 
-    optimizer = torch.optim.Adam([p for p in agent.parameters() if p.requires_grad], args.learning_rate, fused=True)
+    optimizer = make_optimizer(args, agent)
     batch_size = args.num_envs * args.num_steps
     total = args.total_timesteps // batch_size * batch_size
     games = hunter_env.make_episodes(args.env_id, args.num_envs, total, args.seed, args.run_dir)

@@ -89,9 +89,8 @@ def test_annealing_starts_at_half_way_and_the_first_update_is_on_policy():
 
 @pytest.mark.slow
 def test_ocarl_learns_to_aim_from_pixels():
-    flags = (
-        "--preset quick --env-id Hunter-Z4C0-v0 --total-timesteps 133120 --eval-every 1e6 --eval-env-ids Hunter-Z4C0-v0"
-    )
+    flags = "--preset quick --optimizer soap --env-id Hunter-Z4C0-v0 --total-timesteps 92160"
+    flags += " --eval-every 1e6 --eval-env-ids Hunter-Z4C0-v0"
     score = ocarl_ppo.train(ocarl_ppo.parse_args(flags.split()))["eval"]["Hunter-Z4C0-v0"]
     assert score["return_mean"] > 5  # random play scores 1.3, and shooting without looking 4.0
 

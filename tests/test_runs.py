@@ -105,6 +105,17 @@ def test_a_resumed_run_is_bit_identical(script, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_run_with_soap_resumes_exactly_across_a_change_of_its_bases(monkeypatch):
+    flags = "--optimizer soap --update-epochs 6 --total-timesteps 128 --save-every 32"  # 12 steps a rollout
+    tiny(ocarl_ppo, f"{flags} --run-dir whole")
+    for at in (32, 64):
+        crash(ocarl_ppo, f"{TINY} {flags}", at, monkeypatch)
+    tiny(ocarl_ppo, flags)
+    assert_same_run("run", "whole")
+    assert "Q" in checkpoint()["optimizer"]["state"][0]
+
+
+@pytest.mark.slow
 def test_a_run_survives_ctrl_c_sigterm_and_kill_9():
     flags = f"{TINY} --total-timesteps 2560 --save-every 96 --eval-every 1280"
     for number, delay in ((signal.SIGINT, 0), (signal.SIGKILL, 0.013), (signal.SIGTERM, 0.09)):
