@@ -647,7 +647,8 @@ def evaluate(
     if episodes < 1:
         raise GameError(f"episodes must be at least 1, not {episodes}")
     returns, cleared, shots = np.zeros(episodes), 0, np.zeros(2, int)
-    films: list[list[np.ndarray]] = [[] for _ in range(min(game.filmed, episodes) if gif else 0)]
+    films: list[list[np.ndarray]] = [[] for _ in range(min(game.filmed, episodes))]
+    watch = filming(films, watch) if gif else watch
     for first in range(0, episodes, game.batch):
         count, start = min(game.batch, episodes - first), evaluation_seed(seed, first)
         with contextlib.closing(game.make_evaluation_envs(env_id, count, start)) as envs:
@@ -662,9 +663,6 @@ def evaluate(
                 if hunter:
                     shots += _shots_beside_cows(before, actions[playing])
                     cleared += sum(info["final_info"]["cleared"][env] for env in np.flatnonzero(done))
-                for row, env in enumerate(np.flatnonzero(playing[: len(films)]) if first == 0 else ()):
-                    films[env] += [before[row].copy()] if len(films[env]) < LONGEST_FILM else []
-                    films[env] += [info["final_obs"][env]] * 3 if done[env] else []  # the end lingers
                 if watch:
                     after = [info["final_obs"][env] if done[env] else frames[env] for env in np.flatnonzero(playing)]
                     watch(before, np.stack(after), done[playing])
@@ -672,7 +670,8 @@ def evaluate(
                 if not playing.any():
                     break
         if playing.any():
-            raise GameError(f"an episode of {env_id} outlasts {max_steps:,} steps: raise --eval-max-steps to score it")
+            advice = "raise --eval-max-steps, or give the game a time limit"
+            raise GameError(f"an episode of {env_id} outlasts {max_steps:,} steps: {advice}")
     if gif:
         save_films(env_id, np.concatenate(films), Path(gif), view)
     score = {
@@ -727,6 +726,23 @@ def describe(env_id: str, score: Info, references: dict[str, float]) -> str:
 # -------------------------------------------------------------------------------------------------------------- Filming
 
 LONGEST_FILM = 500  # frames of one episode
+
+
+def filming(films: list[list[np.ndarray]], other: Watcher | None) -> Watcher:
+    """A watcher that keeps the frames of the first episodes, and tells another watcher too."""
+    rolling = list(films)  # those still being played, which are the first rows of each step
+
+    def watch(before: np.ndarray, after: np.ndarray, done: np.ndarray) -> None:
+        for row, film in enumerate(rolling):
+            if len(film) < LONGEST_FILM:
+                film.append(before[row].copy())
+            if done[row]:
+                film += [after[row].copy()] * 3  # the end lingers
+        rolling[:] = [film for row, film in enumerate(rolling) if not done[row]]
+        if other:
+            other(before, after, done)
+
+    return watch
 
 
 def save_films(env_id: str, frames: np.ndarray, gif: Path, view: Callable[[np.ndarray], Info] | None) -> None:

@@ -938,10 +938,9 @@ def changes(args: Args, base: Args) -> Record:
 def stored_args(record: Record) -> Args:
     """The flags in a file, but for those that hold for one command. A flag newer than the file has its default."""
     names = asdict(Args()).keys() - {"device", "run_dir", "trust_code", "track", "capture_video"}
-    stored: Record = {
-        name: tuple(x) if isinstance(x, list) else x for name, x in record["args"].items() if name in names
-    }
-    return read_flags([], Args(**stored))
+    stored = {name: record["args"][name] for name in names & record["args"].keys()}
+    tuples: Record = {name: tuple(x) for name, x in stored.items() if isinstance(x, list)}  # JSON has none
+    return read_flags([], Args(**stored | tuples))
 
 
 def read_flags(words: list[str], defaults: Args) -> Args:
