@@ -19,6 +19,7 @@ import platform
 import re
 import shlex
 import sys
+import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator
@@ -1001,6 +1002,8 @@ def main(argv: list[str] | None = None) -> None:
     if platform.libc_ver()[0] == "glibc":  # reuse freed memory: faulting large tensors back in is slow
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+    report = threading.excepthook  # on a full disk, TensorBoard's thread fails and then hands its error to this one
+    threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else report(failure)
     try:
         train(parse_args(argv))
     except (hunter_env.GameError, OSError) as error:
