@@ -178,7 +178,7 @@ def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
 
 
 def two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(linear(inputs, hidden), nn.ReLU(), linear(hidden, outputs))
+    return nn.Sequential(linear(inputs, hidden), nn.ReLU(inplace=True), linear(hidden, outputs))
 
 
 def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1, padding: int = 1) -> nn.Conv2d:
@@ -200,14 +200,14 @@ class Centre(nn.Module):
     """Pixels in [0, 1] -> about zero mean and unit spread, from which a shallow encoder learns sooner. In place."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return images.sub_(0.6).mul_(4)
+        return torch.add(-2.4, images, alpha=4, out=images)  # 4 (x - 0.6), in one pass
 
 
 def make_encoder(kind: str) -> nn.Sequential:
     """Images (B, 3, 64, 64) -> Z (B, F, H, W)."""
     if kind != "impala":  # for a laptop: one layer for the pixels of each cell, then one residual block
         patches = conv(3, FEATURES, CELL_OF[kind], stride=CELL_OF[kind], padding=0)
-        return nn.Sequential(Centre(), patches, Residual(FEATURES), nn.ReLU())
+        return nn.Sequential(Centre(), patches, Residual(FEATURES), nn.ReLU(inplace=True))
     layers: list[nn.Module] = []
     for inputs, width in ((3, 16), (16, 32), (32, FEATURES)):  # IMPALA (Espeholt et al. 2018)
         layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]
@@ -436,7 +436,8 @@ def gradient_step(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, ba
     loss, terms = ppo_loss(args, logits, value, batch.action, batch.log_prob, advantage, batch.target)
     optimizer.zero_grad()
     (loss + auxiliary).backward()  # Eq. 3
-    grad_norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
+    weights = optimizer.param_groups[0]["params"]
+    grad_norm = nn.utils.clip_grad_norm_(weights, args.max_grad_norm, foreach=loss.is_cpu or loss.is_cuda)
     optimizer.step()
     return terms | {"auxiliary_loss": auxiliary, "grad_norm": grad_norm}
 

@@ -299,7 +299,7 @@ def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
 
 
 def two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(linear(inputs, hidden), nn.ReLU(), linear(hidden, outputs))
+    return nn.Sequential(linear(inputs, hidden), nn.ReLU(inplace=True), linear(hidden, outputs))
 
 
 def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1, padding: int = 1) -> nn.Conv2d:
@@ -321,14 +321,14 @@ class Centre(nn.Module):
     """Pixels in [0, 1] -> about zero mean and unit spread, from which a shallow encoder learns sooner. In place."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return images.sub_(0.6).mul_(4)
+        return torch.add(-2.4, images, alpha=4, out=images)  # 4 (x - 0.6), in one pass
 
 
 def make_encoder(kind: str) -> nn.Sequential:
     """Images (B, 3, 64, 64) -> Z (B, F, H, W)."""
     if kind != "impala":  # for a laptop: one layer for the pixels of each cell, then one residual block
         patches = conv(3, FEATURES, CELL_OF[kind], stride=CELL_OF[kind], padding=0)
-        return nn.Sequential(Centre(), patches, Residual(FEATURES), nn.ReLU())
+        return nn.Sequential(Centre(), patches, Residual(FEATURES), nn.ReLU(inplace=True))
     layers: list[nn.Module] = []
     for inputs, width in ((3, 16), (16, 32), (32, FEATURES)):  # IMPALA (Espeholt et al. 2018)
         layers += [conv(inputs, width), nn.MaxPool2d(3, stride=2, padding=1), Residual(width), Residual(width)]
@@ -344,6 +344,11 @@ def encode(encoder: nn.Module, frames: Tensor, bfloat16: bool) -> Tensor:
 
 
 # ---------------------------------------------------------------------------------------------------- OCMR (Eq. 4 to 6)
+
+
+def attention_weights(q: Tensor, k: Tensor) -> Tensor:
+    """(B, d, HW) twice -> (B, HW, HW). Column i says how much cell i attends to each other."""
+    return (k.mT @ (q / q.shape[1] ** 0.5)).softmax(1)
 
 
 class SelfAttention(nn.Module):
@@ -364,21 +369,15 @@ class SelfAttention(nn.Module):
 
     def forward(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Cells (B, HW, F) -> Z-hat, the cells with their places, and Q-hat, what each learns from the others."""
-        z_hat, weights = self.attend(cells)
-        v = self.split_heads(self.v(z_hat))
-        mixed = (v.mT @ weights.mT).mT  # weights @ v, in the order that is faster for narrow heads
-        return z_hat, self.out(mixed.transpose(1, 2).flatten(2))
+        z_hat, heads = self.project(cells)
+        mixed = [v @ attention_weights(q, k) for q, k, v in heads]
+        return z_hat, self.out(torch.cat(mixed, 1).mT)
 
-    def attend(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """Z-hat, and how much each cell attends to each other: (B, heads, HW, HW)."""
+    def project(self, cells: Tensor) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
+        """Z-hat, and each head's q, k and v. These are (B, d, HW), a column for each cell, which is faster."""
         z_hat = self.embed(torch.cat([cells, self.xy.expand(len(cells), -1, -1)], 2))
-        q = self.split_heads(self.q(z_hat))
-        k = self.split_heads(self.k(z_hat))
-        return z_hat, ((q / q.shape[-1] ** 0.5) @ k.mT).softmax(-1)
-
-    def split_heads(self, x: Tensor) -> Tensor:
-        """(B, HW, F) -> (B, heads, HW, F / heads)."""
-        return x.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
+        q, k, v = (layer(z_hat).mT.chunk(self.num_heads, 1) for layer in (self.q, self.k, self.v))
+        return z_hat, list(zip(q, k, v, strict=True))
 
 
 class OCMR(nn.Module):
@@ -666,7 +665,8 @@ def gradient_step(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, ba
     loss, terms = ppo_loss(args, logits, value, batch.action, batch.log_prob, advantage, batch.target)
     optimizer.zero_grad()
     (loss + auxiliary).backward()  # Eq. 3
-    grad_norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
+    weights = optimizer.param_groups[0]["params"]
+    grad_norm = nn.utils.clip_grad_norm_(weights, args.max_grad_norm, foreach=loss.is_cpu or loss.is_cuda)
     optimizer.step()
     return terms | {"auxiliary_loss": auxiliary, "grad_norm": grad_norm}
 
@@ -773,7 +773,8 @@ def inner_view(agent: Agent, frames: np.ndarray) -> Record:
     """What --capture-video shows beside the frames: the arguments of `hunter_env.draw_view`."""
     pixels, category = perceive(agent, frames)
     cells = agent.norm(encode(agent.encoder, pixels, agent.args.bfloat16))
-    _, attention = agent.ocmr.attention.attend(agent.with_category(cells, category))
+    _, heads = agent.ocmr.attention.project(agent.with_category(cells, category))
+    attention = torch.stack([attention_weights(q, k).mT for q, k, _ in heads], 1)
     return {"attention": attention.cpu().numpy(), "category": category.cpu().numpy(), "names": agent.names}
 
 

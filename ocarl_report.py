@@ -547,7 +547,8 @@ def describe(section: Section) -> None:
         if (x := run.get("hardware"))
     }
     count = sum(not run.question for run in section.runs)
-    section.text(f"Runs: {count}. Seeds: {', '.join(map(str, seeds))}. Hardware: {'; '.join(sorted(machines))}.")
+    hardware = "; ".join(sorted(machines)) or "not recorded"
+    section.text(f"Runs: {count}. Seeds: {', '.join(map(str, seeds))}. Hardware: {hardware}.")
     for label, runs in group(section.runs).items():
         if count := sum(bool(run.get("never_rewarded")) for run in runs):
             section.text(plain(f"{count} run(s) of {label} never saw a reward in training."))

@@ -265,7 +265,7 @@ def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
 
 
 def two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(linear(inputs, hidden), nn.ReLU(), linear(hidden, outputs))
+    return nn.Sequential(linear(inputs, hidden), nn.ReLU(inplace=True), linear(hidden, outputs))
 
 
 class QueryAttention(nn.Module):
@@ -507,7 +507,8 @@ def gradient_step(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, ba
     loss, terms = ppo_loss(args, logits, value, batch.action, batch.log_prob, advantage, batch.target)
     optimizer.zero_grad()
     (loss + auxiliary).backward()  # Eq. 3
-    grad_norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
+    weights = optimizer.param_groups[0]["params"]
+    grad_norm = nn.utils.clip_grad_norm_(weights, args.max_grad_norm, foreach=loss.is_cpu or loss.is_cuda)
     optimizer.step()
     return terms | {"auxiliary_loss": auxiliary, "grad_norm": grad_norm}
 

@@ -170,10 +170,14 @@ def test_every_agent_runs_with_the_paper_preset_and_says_that_it_is_slow(script,
 
 
 def test_the_attention_that_videos_show_is_the_attention_that_is_used():
-    attention, cells = ocarl_ppo.SelfAttention(32, 4), torch.randn(2, 64, 32)
-    z_hat, weights = attention.attend(cells)
-    mixed = weights @ attention.split_heads(attention.v(z_hat))
-    assert torch.allclose(attention.out(mixed.transpose(1, 2).flatten(2)), attention(cells)[1], atol=1e-4)
+    agent, frames, seen = agent_of(ocarl_ppo), frames_of(), []
+    attention = agent.ocmr.attention
+    attention.register_forward_hook(lambda _, inputs, output: seen.extend(output))
+    agent(*agent.perceive(frames))
+    z_hat, q_hat = seen
+    v = attention.v(z_hat).unflatten(2, (4, 8)).transpose(1, 2)
+    mixed = torch.from_numpy(agent.view(frames.numpy())["attention"]) @ v
+    assert torch.allclose(attention.out(mixed.transpose(1, 2).flatten(2)), q_hat, atol=1e-4)
 
 
 def test_no_residual_leaves_z_hat_out_of_eq_6():
