@@ -25,7 +25,6 @@ from unittest import mock
 import numpy as np
 import torch
 import tyro
-from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import cnn_ppo
@@ -125,31 +124,6 @@ def crafter_rate(plain: bool, steps: int) -> float:
     return actions.size / (time.process_time() - began)
 
 
-def matmul_rate() -> float:
-    """FLOP per second of the fastest of several large float32 products."""
-    rates = []
-    for size in (512, 1024, 2048) * 3:
-        matrix, began = torch.ones(size, size), time.perf_counter()
-        matrix @ matrix
-        rates.append(2 * size**3 / (time.perf_counter() - began))
-    return max(rates)
-
-
-def flop_per_step() -> float:
-    """Of the paper preset, by torch's counter: the detector and the agent once, and each epoch's two passes."""
-    args = ocarl_ppo.parse_args([])
-    agent, frames = (
-        ocarl_ppo.make_agent(args, 9, {}),
-        torch.from_numpy(hunter_env.make_envs(args.env_id, 8).reset(seed=0)[0]),
-    )
-    with FlopCounterMode(display=False) as counter:
-        inputs = agent.perceive(frames)
-        agent(*inputs)
-        for _ in range(args.update_epochs):
-            torch.stack([output.sum() for output in agent(*inputs)]).sum().backward()
-    return counter.get_total_flops() / len(frames)
-
-
 def sb3_rate(preset: str, rollouts: int) -> float:
     """Stable-Baselines3's PPO with cnn_ppo.py's network, game and settings, made the way that its manual shows."""
     from stable_baselines3 import PPO
@@ -201,10 +175,7 @@ def measure(part: Part) -> dict[str, float]:
     if part == "hunter":
         return {"hunter steps/s": hunter_rate()}
     if part == "loop":
-        rate, flop = matmul_rate(), flop_per_step()
-        paper, quick = loop_rate(ocarl_ppo, "paper", 1), loop_rate(ocarl_ppo, "quick", 10)
-        figures = {"matmul GFLOP/s": rate / 1e9, "paper MFLOP/step": flop / 1e6, "paper steps/s": paper}
-        return figures | {"paper / limit": paper * flop / rate, "quick steps/s": quick, "quick / paper": quick / paper}
+        return {"paper steps/s": loop_rate(ocarl_ppo, "paper", 1), "quick steps/s": loop_rate(ocarl_ppo, "quick", 10)}
     figures = {}
     for preset, rollouts in (("paper", 1), ("quick", 10)):
         if part == "sb3":
