@@ -41,7 +41,7 @@ class GameError(ValueError):
 
 # --------------------------------------------------------------------------------------------------------------- Hunter
 
-# Each kind's sprite, which is one of Crafter's or the absolute path of a picture, and the rewards.
+# Each kind's sprite, from Crafter's assets, and the rewards.
 SPRITES = {
     "background": "sand.png",
     "zombie": "zombie.png",

@@ -73,8 +73,7 @@ def slurm(monkeypatch):
 def test_an_array_survives_pre_emption_and_a_failure_and_then_reports(slurm, monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     good, bad = (Path(f"my runs/quick/Hunter-Z4C4-v0__cnn_ppo__{seed}__40960-steps") for seed in (1, 2))
-    bad.mkdir(parents=True)
-    (bad / "checkpoint.pt").write_text("damaged")
+    (bad / ".checkpoint.pt.tmp").mkdir(parents=True)  # so that it cannot save
     words = "--slurm --methods cnn --tasks Z4C4 --seeds 1-2 --steps 40960 --sbatch --time=10 --sbatch -pnormal".split()
     subprocess.run(["bash", ROOT / "benchmark.sh", "--out", "my runs", *words], check=True)
     assert "(Dependency)" in ask("squeue") or "afterany" in ask("squeue", "-o", "%E")
