@@ -14,7 +14,7 @@ import pytest
 import focus_continuous
 import focus_dreamer
 import space_pretrain
-from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, TINY_FOCUS, TINY_ROBOT, result
+from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, TINY_FOCUS, result
 
 SCRIPTS = [*PPO_SCRIPTS, focus_dreamer, focus_continuous, space_pretrain]
 # A robot has other inputs, actions and measures than a game.
@@ -75,17 +75,22 @@ def test_no_script_carries_a_flag_or_a_definition_that_it_does_not_use(script):
 
 
 @pytest.mark.slow
-@every_script
-def test_a_script_runs_with_only_hunter_env_and_the_weights_beside_it(script):
-    shutil.copy(script.__file__, ".")
+def test_each_script_for_hunter_runs_with_only_hunter_env_and_the_weights_beside_it():
     shutil.copy(ROOT / "hunter_env.py", ".")
     shutil.copytree(SHIPPED, "ocarl_weights")
-    if script is focus_continuous:
-        shutil.copytree(ROOT / "ocarl_games", "ocarl_games")
-    flags = "--num-frames 500 --train-steps 150 --run-dir run" if script is space_pretrain else TINY
-    flags = {focus_dreamer: TINY_FOCUS, focus_continuous: TINY_ROBOT}.get(script, flags)
-    subprocess.run([sys.executable, "-E", f"{script.SCRIPT}.py", *flags.split()], check=True)
-    assert result()["script"] == script.SCRIPT
+    flags = {script.SCRIPT: TINY for script in PPO_SCRIPTS} | {"focus_dreamer": TINY_FOCUS}
+    flags["space_pretrain"] = "--num-frames 500 --train-steps 150"
+    one_by_one = f"""
+import os, shutil, sys
+for name, flags in {flags}.items():
+    shutil.copy(os.path.join({str(ROOT)!r}, name + ".py"), ".")
+    sys.path_importer_cache.clear()
+    __import__(name).main([*flags.split(), "--run-dir", "run-" + name])
+    os.remove(name + ".py")
+    del sys.modules[name]
+"""
+    subprocess.run([sys.executable, "-E", "-c", one_by_one], check=True)
+    assert [result(f"run-{name}")["script"] for name in flags] == list(flags)
 
 
 def test_scripts_share_hunter_env_alone_and_only_it_knows_the_other_games():

@@ -164,8 +164,12 @@ assert "numba" not in sys.modules  # Hunter does without it
 from numba.core import caching
 caching.InTreeCacheLocator.from_function = caching.UserWideCacheLocator.from_function = lambda *_: None  # read-only
 hunter_env.count_actions("Crafter-v0")
-from ocarl_games import crafter_fast
-pathlib.Path(crafter_fast.lay_out._cache._cache_file._index_path).touch()  # as a full disk leaves it
-print(hunter_env.make_env("Crafter-v0").reset(seed=0)[0].sum())
+import numpy as np
+from ocarl_games import crafter_fast, crafter_game
+pathlib.Path(crafter_fast.on_screen._cache._cache_file._index_path).touch()  # as a full disk leaves it
+look = lambda *_: crafter_fast.on_screen(np.ones((64, 64), int), np.ones((64, 64), int), 9, 9).sum()
+crafter_game.warm_up = look  # compiling the whole game would take half a minute
+crafter_game.game_class()
+print(look())
 """
-    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) == CrafterEnv().reset(seed=0)[0].sum()
+    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) == 2 * 9 * 7

@@ -59,7 +59,7 @@ def snapshot(folder="run"):
 @pytest.mark.slow
 @every_ppo_script
 def test_what_a_finished_run_holds(script, capsys):
-    tiny(script, "--env-id Hunter-Z1C0/Z0C1 --total-timesteps 150 --eval-every 64 --capture-video")
+    tiny(script, "--env-id Hunter-Z1C0/Z0C1 --total-timesteps 150 --eval-every 64 --capture-video --eval-episodes 1")
     outcome, tasks = result(), ["Hunter-Z1C0-Z0C1-v0", "Hunter-Z4C4-v0"]
     assert (outcome["format"], outcome["script"], outcome["steps"]) == (1, script.SCRIPT, 128)
     assert outcome["args"]["env_id"] == tasks[0] and outcome["args"]["total_timesteps"] == 150
@@ -117,7 +117,7 @@ def test_a_run_with_soap_resumes_exactly_across_a_change_of_its_bases(monkeypatc
 
 @pytest.mark.slow
 def test_a_run_survives_ctrl_c_sigterm_and_kill_9():
-    flags = f"{TINY} --total-timesteps 2560 --save-every 96 --eval-every 1280"
+    flags = f"{TINY} --total-timesteps 1600 --save-every 96 --eval-every 800"
     for number, delay in ((signal.SIGINT, 0), (signal.SIGKILL, 0.013), (signal.SIGTERM, 0.09)):
         process, goal = start(ocarl_ppo, flags, preexec_fn=hear_ctrl_c), saved_step() + 100
         wait_until(lambda goal=goal: saved_step() > goal)

@@ -176,7 +176,7 @@ def measure(part: Part) -> dict[str, float]:
         return {"hunter steps/s": hunter_rate()}
     if part == "loop":
         return {"paper steps/s": loop_rate(ocarl_ppo, "paper", 1), "quick steps/s": loop_rate(ocarl_ppo, "quick", 10)}
-    figures = {}
+    figures: dict[str, float] = {}
     for preset, rollouts in (("paper", 1), ("quick", 10)):
         if part == "sb3":
             ours, theirs = loop_rate(cnn_ppo, preset, rollouts), alone(sb3_rate, preset, rollouts)
