@@ -25,14 +25,14 @@ without_a_part() { # Fig. 7
   method no-ocmr/no-ocmr "$1" ocarl_ppo.py --no-ocmr
 }
 
-ablations() {
+ablations() { # the tasks of Fig. 7, and those of Table 2's agents
   without_a_part "$1"
   for p in 0.25 0.5 0.75 1; do # Fig. 6
     method drop/drop-$p Z1C1 ocarl_ppo.py --drop-prob $p
   done
-  question modules/disable-none Z4C4 ocarl --eval-env-ids Hunter-Z4C0-v0 Hunter-Z0C4-v0 # Table 2
+  question modules/disable-none "$2" ocarl --eval-env-ids Hunter-Z4C0-v0 Hunter-Z0C4-v0 # Table 2
   for kind in zombie cow hunter; do
-    question modules/disable-$kind Z4C4 ocarl --eval-env-ids Hunter-Z4C0-v0 Hunter-Z0C4-v0 --disable-module $kind
+    question modules/disable-$kind "$2" ocarl --eval-env-ids Hunter-Z4C0-v0 Hunter-Z0C4-v0 --disable-module $kind
   done
 }
 
@@ -42,16 +42,20 @@ random_play() { method random all tools/random_play.py; }
 
 suite quick quick 1-6 $simple_tasks,Z4C4 --methods ocarl,rrl,smorl,cnn
 comparison
-ablations $simple_tasks
+ablations $simple_tasks Z4C4
 random_play
 
 suite ablations quick 1-3 $simple_tasks,Z4C4 --methods ocarl,no-ocap,no-ocmr,drop,modules --shares quick
 comparison
-ablations $simple_tasks
+ablations $simple_tasks Z4C4
+
+suite impala impala 1-4 $simple_tasks,Z4C4
+comparison
+ablations Z1C0-Z0C1,Z4C0-Z0C4 all
 
 suite paper paper 1-12 $simple_tasks,Z4C4
 comparison
-ablations $simple_tasks
+ablations $simple_tasks Z4C4
 
 # --------------------------------------------------------------------------------------------------------------- Crafter
 
@@ -90,7 +94,7 @@ done
 
 suite smoke quick 1 Z1C1,Z4C4 --steps 4096 -- --eval-episodes 10 --eval-every 2048
 comparison
-ablations Z1C1
+ablations Z1C1 Z4C4
 method space Z4C4 space_pretrain.py --num-frames 2000 --train-steps 400
 method focus all focus_dreamer.py
 

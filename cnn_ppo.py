@@ -11,18 +11,21 @@ import contextlib
 import ctypes
 import hashlib
 import importlib.metadata
+import inspect
 import io
 import json
 import math
 import os
 import platform
 import re
+import shlex
 import sys
 import threading
 import time
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, make_dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -75,7 +78,7 @@ class Settings:
     head_width: Annotated[int, within(int, 0, 4096)] = 0  # of a hidden layer before actor and critic; 0 for none
 
     env_id: str = "Hunter-Z1C1-v0"  # Hunter-ZmCn[-ZmCn...]-v0, Crafter-v0, or module:Id for any Gymnasium game
-    preset: Literal["paper", "quick", "crafter"] = "paper"  # the paper's settings or a laptop recipe; flags override it
+    preset: Literal["paper", "quick", "impala", "crafter"] = "paper"  # the paper's settings, or a laptop recipe
     seed: Annotated[int, within(int, 0)] = 1  # seeds the weights, the games and the actions
     exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
     init_from: File | None = None  # start from the weights in this run's folder or checkpoint, to fine-tune them
@@ -135,6 +138,20 @@ PRESETS: dict[str, Record] = {
         "ent_coef": 0.02,
         "vf_coef": 0.1,
         "eval_every": 76_800,
+    },
+    "impala": {
+        "total_timesteps": 399_360,
+        "optimizer": "soap",
+        "learning_rate": 5e-4,
+        "anneal_lr": True,
+        "num_envs": 32,
+        "num_steps": 32,
+        "gae_lambda": 0.9,
+        "num_minibatches": 16,
+        "update_epochs": 1,
+        "ent_coef": 0.02,
+        "vf_coef": 0.1,
+        "eval_every": 39_936,
     },
     "crafter": {
         "encoder": "tiles",
@@ -470,6 +487,7 @@ def train(args: Args) -> Record:
     agent, identity = prepare(args)
     if result := result_without_training(args, agent, identity):
         return result
+    introduce(args)
 
     optimizer = make_optimizer(args, agent)
     batch_size = args.num_envs * args.num_steps
@@ -588,6 +606,14 @@ def result_without_training(args: Args, agent: Agent, identity: Record) -> Recor
     return {}
 
 
+def introduce(args: Args) -> None:
+    if hunter_env.is_hunter(args.env_id):
+        returns = hunter_env.reference_returns(args.env_id, args.eval_episodes or 500, args.seed)
+        print(f"On {args.env_id}, random play returns {returns['random']:.2f} and scripted {returns['scripted']:.2f}.")
+        if args.preset == "paper":
+            print("With the paper's settings, expect the first 250,000 steps to look like random play.")
+
+
 def first_inputs(run: "Run", agent: Agent, games: hunter_env.Episodes) -> tuple[Tensor, ...]:
     """What the agent saw when the run stopped, or else the start of new episodes."""
     if games.under_way:
@@ -609,7 +635,11 @@ def record(run: "Run", agent: Agent, games: hunter_env.Episodes, rollout: Rollou
 def conclude(run: "Run", agent: Agent, games: hunter_env.Episodes) -> Record:
     findings = run.identity | {"weights_id": weights_id(agent.state_dict()), "eval_curves": run.kept["eval_curves"]}
     findings |= evaluate(run.args, agent, run.folder) | games.summary()
-    return write_result(run.folder, run.args, run.total, run.seconds, findings)
+    result = write_result(run.folder, run.args, run.total, run.seconds, findings)
+    print("Film it:", shlex.join(["python", __file__, "--eval-only", "--capture-video", f"--run-dir={run.folder}"]))
+    print("Curves: ", shlex.join(["tensorboard", f"--logdir={run.folder}"]))
+    print("Compare:", shlex.join(["python", str(WEIGHTS.with_name("ocarl_report.py")), str(run.folder.parent)]))
+    return result
 
 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
@@ -891,6 +921,19 @@ def over_begun_run(words: list[str], today: Args) -> Args:
     return args
 
 
+def show_help(defaults: Args) -> None:
+    """tyro gives a box to each dataclass, so each group of flags becomes one."""
+    openers = {"env_id": "run", "total_timesteps": "PPO", "device": "run", "eval_every": "evaluation"}
+    comments = dict(re.findall(r"(?m)^    (\w+): .*  # (.*)", inspect.getsource(Settings) + inspect.getsource(Args)))
+    title, groups = "method", defaultdict(list)
+    for x in fields(Args):
+        title, kind = openers.get(x.name, title), Annotated[x.type, tyro.conf.arg(help=comments.get(x.name))]
+        if x.name != "preset_values":
+            groups[title].append((x.name, kind, getattr(defaults, x.name)))
+    boxes = make_dataclass("Help", [(title, make_dataclass(title, flags)) for title, flags in groups.items()])
+    tyro.cli(boxes, args=["--help"], description=Args.__doc__, config=(tyro.conf.OmitArgPrefixes,))
+
+
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags override the preset."""
     words = sys.argv[1:] if argv is None else argv
@@ -898,6 +941,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if given.pretrained:
         words = ["--eval-only", "--run-dir", "runs/pretrained", *words]
     base = Args(preset=given.preset, preset_values=PRESETS[given.preset], **PRESETS[given.preset])
+    if {"-h", "--help"} & set(words):
+        show_help(base)
     args = read_flags(words, base)
     args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, args.preset, args.seed)
     args = over_begun_run(words, args)

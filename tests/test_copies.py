@@ -53,7 +53,12 @@ def test_same_name_same_text(a, b):
 
 
 def test_a_shared_flag_has_one_default_and_the_presets_differ_only_in_what_was_searched():
-    searched = {"paper": set(), "quick": {"learning_rate", "ent_coef"}, "crafter": {"learning_rate"}}
+    searched = {
+        "paper": set(),
+        "quick": {"learning_rate", "ent_coef"},
+        "impala": {"learning_rate", "ent_coef"},
+        "crafter": {"learning_rate"},
+    }
     for a, b in itertools.combinations(PPO_SCRIPTS, 2):
         for preset, free in searched.items():
             ours, theirs = (vars(script.parse_args(["--preset", preset])) for script in (a, b))

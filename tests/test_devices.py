@@ -6,13 +6,26 @@ import numpy as np
 import pytest
 import torch
 
+import focus_continuous
 import focus_dreamer
 import hunter_env
 import ocarl_ppo
 import rrl_ppo
 import smorl_ppo
 import space_pretrain
-from helpers import TINY, TINY_FOCUS, agent_of, checkpoint, crash, every_ppo_script, refusal, result, same
+from helpers import (
+    PPO_SCRIPTS,
+    TINY,
+    TINY_FOCUS,
+    TINY_ROBOT,
+    agent_of,
+    checkpoint,
+    crash,
+    every_ppo_script,
+    refusal,
+    result,
+    same,
+)
 
 GPU = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
 needs_a_gpu = pytest.mark.skipif(GPU is None, reason="there is no GPU")
@@ -190,10 +203,13 @@ def test_a_gpu_agrees_with_the_cpu(script):
 @pytest.mark.gpu
 @needs_a_gpu
 @pytest.mark.parametrize("devices", [(GPU, GPU), (GPU, "cpu"), ("cpu", GPU)], ids=str)
-@pytest.mark.parametrize("script", [*every_ppo_script.args[1], focus_dreamer, space_pretrain], ids=lambda x: x.SCRIPT)
+@pytest.mark.parametrize(
+    "script", [*PPO_SCRIPTS, focus_dreamer, focus_continuous, space_pretrain], ids=lambda x: x.SCRIPT
+)
 def test_every_script_trains_on_a_gpu_and_its_checkpoint_moves_both_ways(script, devices, monkeypatch):
     flags, at = {
         focus_dreamer: (f"{TINY_FOCUS} --save-every 8", 16),
+        focus_continuous: (f"{TINY_ROBOT} --save-every 50", 50),
         space_pretrain: ("--num-frames 500 --train-steps 150 --save-every 50 --run-dir run", 50),
     }.get(script, (f"{TINY} --save-every 32", 32))
     crash(script, f"{flags} --device {devices[0]}", at, monkeypatch)

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import re
+import shlex
 import shutil
 import signal
 import time
@@ -255,6 +256,29 @@ def test_help_shows_the_chosen_presets_defaults(words, capsys):
         ocarl_ppo.main(words.split())
     shown = capsys.readouterr().out
     assert str(ocarl_ppo.PRESETS["quick"]["total_timesteps"]) in shown and "5000000" not in shown
+
+
+@every_ppo_script
+def test_help_has_groups_and_explains_every_flag(script, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    with pytest.raises(SystemExit):
+        script.main(["--help"])
+    shown = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert re.search("method options.*--layer-norm.*run options.*--seed.*PPO options.*--gamma.*evaluation opt", shown)
+    source = Path(script.__file__).read_text()
+    for name in vars(script.Args()).keys() - {"preset_values"}:
+        assert re.search(rf"(?m)^    {name}: .*  # (.*)", source)[1] in shown
+
+
+def test_a_run_opens_with_its_yardsticks_and_ends_with_commands_that_work(capsys):
+    references = rrl_ppo.train(rrl_ppo.parse_args([*TINY.split(), "--run-dir", "my runs/a;b"]))["references"]
+    first, *_, film, _, compare = capsys.readouterr().out.splitlines()
+    assert "returns {random:.2f} and scripted {scripted:.2f}".format(**references["Hunter-Z1C1-v0"]) in first
+    for script, line in ((rrl_ppo, film), (ocarl_report, compare)):
+        path, *words = shlex.split(line.partition(" python ")[2])
+        assert Path(path).samefile(script.__file__)
+        script.main(words)
+    assert list(Path("my runs/a;b").rglob("*.gif")) and "RRL" in Path("runs/report/report.md").read_text()
 
 
 def test_each_seed_is_evaluated_on_episodes_of_its_own():

@@ -70,7 +70,7 @@ def make_parser(suites: list[Suite]) -> Parser:
     add("--tasks", help="such as Z1C1,Z4C0-Z0C4, or whole env ids")
     add("--seeds", type=read_seeds, help="such as 1,2,3 or 1-12")
     add("--steps", type=read_count, help="steps of training, such as 1e6")
-    add("--preset", choices=("quick", "paper", "crafter"), help="in place of the suite's")
+    add("--preset", choices=("quick", "impala", "paper", "crafter"), help="in place of the suite's")
     add("--jobs", type=read_count, help="runs at a time; by default one a core, and at most four a GPU")
     add("--out", type=os.path.expanduser, default="runs/benchmark", help="where each suite gets its folder")
     add("--trust-code", action="store_true", help="keep and average runs whose script or game has changed since")
