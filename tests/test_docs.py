@@ -4,6 +4,7 @@ import importlib
 import re
 import shlex
 import shutil
+import textwrap
 
 import pytest
 
@@ -57,3 +58,8 @@ def test_every_benchmark_command_is_accepted(words):
     shutil.copy(ROOT / "ocarl_ppo.py", "my_ppo.py")
     replace_in("my_ppo.py", "    cat_coef:", "    mean_share: Share = 0.0\n    cat_coef:")
     assert benchmark.main(EXPERIMENTS, "--dry-run", *shlex.split(words), *["--seeds", "1"] * (" -- " not in words)) == 0
+
+
+def test_the_readmes_equations_are_the_scripts():
+    (excerpt,) = re.findall(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "# Eq. 6" in excerpt and textwrap.indent(excerpt, "    ") in (ROOT / "ocarl_ppo.py").read_text()

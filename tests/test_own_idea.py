@@ -1,4 +1,4 @@
-"""A copied and edited script: its flags, its runs, and docs/your-own-idea.md from start to end."""
+"""A copied and edited script: its flags, its runs, and the docs' recipes from start to end."""
 
 import importlib
 import os
@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import cnn_ppo
 import ocarl_report
-from helpers import ROOT, SEED_FLAG, TINY, checkpoint, copy_project, crash, refusal, result, tiny
+from helpers import ROOT, SEED_FLAG, TINY, checkpoint, copy_project, crash, refusal, replace_in, result, tiny
 
 
 def test_a_new_flag_has_no_range_but_the_one_beside_it(edit):
@@ -75,26 +75,49 @@ def test_tracking_logs_settings_and_curves_and_a_resumed_run_keeps_its_id(monkey
     assert all(word in logged for word in (b"my-project", b"gae_lambda", b"losses/entropy", b"eval/Hunter-Z4C4-v0"))
 
 
-@pytest.mark.slow
-def test_the_walkthrough_leads_to_a_table_beside_ocarl_and_rrl():
+BRIEFLY = "--num-envs 2 --num-steps 16 --num-minibatches 2 --total-timesteps 64 --eval-episodes 2"
+
+
+def follow(page, edited, endings, monkeypatch):
+    """Do what a page of the docs says. A command that holds a key of `endings` gets those flags too."""
     copy_project()
-    page = (ROOT / "docs/your-own-idea.md").read_text().split("\n## More")[0]
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    briefly = "--num-envs 2 --num-steps 16 --num-minibatches 2 --total-timesteps 64 --eval-episodes 2"
-    for kind, block in re.findall(r"```(bash|diff)\n(.*?)```", page, re.DOTALL):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for kind, block in re.findall(r"```(bash|diff)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
         if kind == "diff":
             old, new = ("".join(x[1:] for x in block.splitlines(True) if x[0] != sign) for sign in "+-")
-            source = Path("my_ppo.py").read_text()
-            assert source.count(old) == 1
-            Path("my_ppo.py").write_text(source.replace(old, new))
+            assert Path(edited).read_text().count(old) == 1
+            replace_in(edited, old, new)
             continue
         for command in block.splitlines():
-            if "benchmark.sh" in command:
-                command += f" --seeds 1 -- {briefly}"
-            elif command.startswith("python my_ppo.py"):
-                command += f" {briefly}"
-            subprocess.run(command, shell=True, check=True, env=environment)
+            if command.startswith("cd "):
+                os.chdir(command[3:])
+            else:
+                flags = [ending for key, ending in endings.items() if key in command]
+                subprocess.run(" ".join([command, *flags]), shell=True, check=True)
 
+
+@pytest.mark.slow
+def test_the_recipe_for_a_changed_game_leads_to_a_section_of_its_own(monkeypatch):
+    endings = {"--preset": BRIEFLY, "--pretrained": "--eval-episodes 40"}
+    endings["python space_pretrain.py"] = "--num-frames 500 --train-steps 150"
+    follow("change-the-game.md", "hunter_env.py", endings, monkeypatch)
+    (before,), (after,) = (Path(x).glob("pretrained/eval/*") for x in ("runs", "skeletons/runs"))
+    assert (
+        result(before)["eval"]["Hunter-Z4C4-v0"]["return_mean"]
+        > 8
+        > 4
+        > result(after)["eval"]["Hunter-Z4C4-v0"]["return_mean"]
+    )
+    (trained,) = Path("skeletons/runs").glob("Hunter-*")
+    assert result(trained)["detector_id"] == result("skeletons/runs/detector")["detector_id"]
+    report = Path("runs/report/report.md").read_text()
+    assert "## Hunter, quick" in report and f"## Hunter in version {result(trained)['game_code']}, quick" in report
+
+
+@pytest.mark.slow
+def test_the_walkthrough_leads_to_a_table_beside_ocarl_and_rrl(monkeypatch):
+    endings = {"benchmark.sh": f"--seeds 1 -- {BRIEFLY}", "python my_ppo.py": BRIEFLY}
+    follow("your-own-idea.md", "my_ppo.py", endings, monkeypatch)
     report = Path("runs/benchmark/quick/report/report.md").read_text()
     rows = re.findall(r"(?m)^\| ([^|*]+) \|", report.split("training task:")[1].split("The mean")[0])
     rows = [re.sub(r"(, | \()num_envs.*", "", row) for row in rows]

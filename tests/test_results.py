@@ -187,3 +187,11 @@ class TestFocusWithTheRobot:
 def test_todays_code_is_listed_under_a_version():
     unlisted = [name for name, code in versions.todays_codes().items() if hunter_env.version(code) == code]
     assert unlisted == [], "see tools/versions.py"
+
+
+def test_the_readmes_experiment_is_the_shipped_agents():
+    (whole,), (part,) = results("shipped/all-modules"), results("shipped/disable-zombie")
+    shipped = ocarl_ppo.weights_id(ocarl_ppo.load_checkpoint(SHIPPED / "ocarl_ppo-agent.pt")["agent"])
+    assert whole["weights_id"] == part["weights_id"] == results("skeletons/shipped")[0]["weights_id"] == shipped
+    before, after = (run["eval"][Z4C4]["return_mean"] for run in (whole, part))
+    assert f"falls from {before:.1f} to {after:.1f}:" in (ROOT / "README.md").read_text()

@@ -60,11 +60,17 @@ def returns(script: str, task: str, tested_on: str = "", variant: str = "") -> l
 
 def headline() -> Rows:
     columns = [(Z1C1, Z1C1), (Z4C4, Z4C4), *((task, Z4C4) for task in (Z1C1, MIX_1, MIX_4))]
-    yield "Method", *(short(task) if task == test else f"{short(task)} → Z4C4" for task, test in columns)
+    crafter = {
+        name: summary((run.get("crafter", "all", "score") for run in runs), seeds=False)
+        for name, runs in ocarl_report.group(crafter_runs()).items()
+    }
+    yield "Method", *(short(task) if task == test else f"{short(task)} → Z4C4" for task, test in columns), "Crafter"
     for script in SCRIPTS:
-        yield METHODS[script], *(summary(returns(script, *column), seeds=False) for column in columns)
+        cells = (summary(returns(script, *column), seeds=False) for column in columns)
+        yield METHODS[script], *cells, crafter[METHODS[script]]
     for policy in ("random", "scripted"):
-        yield f"*{policy}*", *(f"{references(tested_on)[policy]:.2f}" for _, tested_on in columns)
+        cells = (f"{references(tested_on)[policy]:.2f}" for _, tested_on in columns)
+        yield f"*{policy}*", *cells, crafter.get(policy.title(), "-")
 
 
 def verdicts(runs: list[ocarl_report.Run]) -> Rows:
@@ -118,6 +124,16 @@ def modules() -> Rows:
                 theirs if theirs == "-" else f"{theirs:.2f}",
             ]
         yield row
+
+
+def skeletons() -> Rows:
+    yield "Agent, trained on Z1C1", "Zombies look like", "Z1C1", "Z4C4"
+    for agent, look, folder in (
+        ("shipped", "zombies", "shipped/all-modules"),
+        ("shipped", "skeletons", "skeletons/shipped"),
+        ("new, with a new detector", "skeletons", "skeletons/agent"),
+    ):
+        yield agent, look, *(f"{score['return_mean']:.2f}" for score in results(folder)[0]["eval"].values())
 
 
 # -------------------------------------------------------------------------------------------------------------- Crafter
@@ -241,6 +257,7 @@ ALL_TABLES = (
     claims,
     other_settings,
     modules,
+    skeletons,
     crafter_scores,
     crafter_claims,
     focus_on_hunter,
