@@ -85,6 +85,7 @@ class Settings:
     category_input: bool = False  # join each cell's one-hot category to its features, as the released code does
     residual: bool = True  # --no-residual leaves Z-hat out of Eq. 6, as the released code does
     expert_scale: Positive = 1.0  # scales the first weights of each f_c's layers; the released code's are near 0.15
+    experts_alike: bool = False  # every f_c starts with the same weights
     num_heads: Literal[1, 2, 4, 8] = 4  # attention heads (Eq. 4 shows one; the paper's results came from four)
     encoder: Literal["impala", "patch", "tiles"] = "impala"  # the paper's, a far smaller one, or that on Crafter's grid
     bfloat16: bool = False  # run the encoder in bfloat16, for processors that have it (docs/performance.md)
@@ -469,6 +470,9 @@ class Agent(nn.Module):
         self.ocmr = OCMR(num_categories if args.ocmr else 0, features, args.num_heads, args.residual, grid)
         for parameter in self.ocmr.experts.parameters():
             parameter.data *= args.expert_scale
+        if args.experts_alike:
+            for f_c in self.ocmr.experts:
+                f_c.load_state_dict(self.ocmr.experts[0].state_dict())
         self.neck = Neck(args, FEATURES)
         self.actor = linear(self.neck.width, num_actions, gain=0.01)
         self.critic = linear(self.neck.width, 1, gain=0.1 if args.head_width else 1)

@@ -192,3 +192,10 @@ def test_expert_scale_scales_the_experts_and_nothing_else():
     torch.manual_seed(0)
     for name, scaled in agent_of(ocarl_ppo, "--expert-scale 0.125").named_parameters():
         assert torch.equal(scaled, plain.get_parameter(name) * (0.125 if "experts" in name else 1)), name
+
+
+def test_experts_that_start_alike_ignore_the_categories_at_first_and_then_part():
+    agent, cells = agent_of(ocarl_ppo, "--experts-alike"), torch.randn(2, 64, 32)
+    torch.testing.assert_close(*(agent.ocmr(cells, torch.randint(5, (2, 64))) for _ in range(2)))
+    tiny(ocarl_ppo, "--experts-alike")
+    assert len({checkpoint()["agent"][f"ocmr.experts.{c}.0.weight"].sum().item() for c in range(5)}) == 5
