@@ -81,6 +81,8 @@ class Settings:
 
     env_id: str = "gymnasium_robotics:FetchPush-v4"  # or module:Id, for any Gymnasium task in MuJoCo
     objects: str = "object0"  # the bodies that get a slot each, with commas between them
+    rim: bool = False  # in FetchPush, an unseen rim keeps the cube on the table
+    goal: Literal["left", "ahead", "right", "behind"] = "left"  # in FetchPush, the side of the cube on which it lies
     camera: str = ""  # one of the task's own cameras; by default, one that looks down at the objects
     camera_distance: Positive = 0.75  # from that camera to the objects, in metres
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it

@@ -22,6 +22,7 @@ os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # or a task that uses pyga
 FETCH_PUSH = "gymnasium_robotics:FetchPush-v4"
 FRAME = hunter_env.FRAME_SHAPE[0]
 MOST_OBJECTS = 32
+SIDES = {"left": (0, 1), "ahead": (1, 0), "right": (0, -1), "behind": (-1, 0)}  # as the robot sees them
 Episode = dict[str, np.ndarray]  # each of `Robot.look`'s fields, with `action`, `reward`, `success` and `first`
 
 
@@ -74,7 +75,9 @@ def make_task(env_id: str) -> gym.Env:
 
 
 def make_robot(args: Any) -> "Robot":
-    """`args` has the flags env_id, objects, camera, camera_distance, seed and eval_max_steps."""
+    """`args` has the flags env_id, objects, rim, goal, camera, camera_distance, seed and eval_max_steps."""
+    if args.env_id != FETCH_PUSH and (args.rim or args.goal != "left"):
+        raise GameError(f"--rim and --goal change FetchPush-v4 alone, not {args.env_id}")
     with own_code.Dice(args.seed):
         env = make_task(args.env_id)
     return FetchPush(args, env) if args.env_id == FETCH_PUSH else Robot(args, env)
@@ -235,15 +238,38 @@ class FetchPush(Robot):
 
     CUBE = (0.08, 0.0)  # metres from the gripper's start, ahead and to its left
     JITTER = 0.01
-    GOAL = (0.08, 0.12)
+    GOAL = 0.12  # metres from the cube's start
+    RIM = 0.19  # and from there to each wall
+    REACH = RIM - 0.07  # for the gripper, which nearer to a wall could pin the cube against it
+    STRIDE = 0.05  # how far an action of 1 sends the gripper
     UNSEEN = ("mocap", "base_link", "estop_link", "laser_link")  # a marker, and parts behind the table that draw slowly
 
     def __init__(self, args: Any, env: gym.Env) -> None:
         task: Any = env.unwrapped
+        self.centre = task.initial_gripper_xpos[:2] + self.CUBE
+        if args.rim:
+            self.add_rim(task)
         for name in self.UNSEEN:
             its_geoms = task.model.geom_bodyid == task.model.body(f"robot0:{name}").id
             task.model.geom_group[its_geoms] = 5  # a group that is not drawn
         super().__init__(args, env)
+
+    def add_rim(self, task: Any) -> None:
+        """Four planes that only the cube meets, on a table that is long enough for them."""
+        mujoco = import_mujoco()
+        spec = mujoco.MjSpec.from_file(task.fullpath)
+        (cube,), (table,) = (spec.body(name).geoms for name in ("object0", "table0"))
+        cube.contype |= 2
+        table.pos[0] += 0.05
+        table.size[0] += 0.05
+        for side in map(np.array, SIDES.values()):
+            wall = spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=(1, 1, 1), group=5)
+            wall.contype, wall.conaffinity = 0, 2
+            wall.pos[:2] = self.centre + self.RIM * side
+            mujoco.mju_quatZ2Vec(wall.quat, np.append(-side, 0.0))
+        model = spec.compile()
+        model.eq_data[:] = task.model.eq_data  # the weld by which the task steers the gripper
+        task.model, task.data = model, mujoco.MjData(model)
 
     @property
     def code(self) -> str:
@@ -251,14 +277,17 @@ class FetchPush(Robot):
 
     def reset(self, seed: int) -> None:
         super().reset(seed)
-        start = self.task.initial_gripper_xpos[:2]
         jitter = self.task.np_random.uniform(-self.JITTER, self.JITTER, 2)
-        self.data.joint("object0:joint").qpos[:2] = start + self.CUBE + jitter
-        self.task.goal[:2] = start + self.GOAL
+        self.data.joint("object0:joint").qpos[:2] = self.centre + jitter
+        self.task.goal[:2] = self.centre + self.GOAL * np.array(SIDES[self.args.goal])
         self.mujoco.mj_forward(self.model, self.data)
         self.observation = self.task._get_obs()
 
     def step(self, action: np.ndarray) -> tuple[float, bool, bool]:
+        if self.args.rim:
+            place = self.observation["observation"][:2] - self.centre
+            target = (place + self.STRIDE * action[:2]).clip(-self.REACH, self.REACH)
+            action = np.append((target - place) / self.STRIDE, action[2:]).clip(-1, 1)
         reward, success, done = super().step(action)
         return reward + 1, success, done  # 1 while the cube is within 5 cm of the goal, and else 0
 

@@ -206,6 +206,34 @@ def test_only_pushing_the_cube_counts_as_contact_moves_its_mask_and_pays():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rim", [True, False])
+def test_the_rim_keeps_the_cube_on_the_table_under_any_blow(rim):
+    rng, farthest, lowest = np.random.default_rng(0), 0, 1
+    with robot_of("--rim" * rim) as robot:
+        for seed in range(20):
+            robot.reset(seed)
+            for t in range(25):  # at the cube as fast as it goes, and then anywhere
+                robot.step(np.array([1, 0, 0, 0]) if t < 8 else rng.uniform(-1, 1, 4))
+                *place, height = robot.data.xpos[robot.bodies[0]]
+                farthest, lowest = max(farthest, *np.abs(place - robot.centre)), min(lowest, height)
+        assert (farthest < robot.RIM) == (lowest > 0.4) == rim and farthest > 0.15
+
+
+@pytest.mark.slow
+def test_each_goal_pays_for_a_push_to_its_own_side():
+    paths = {
+        "left": [(0, -0.07, 0), (0.08, -0.07, 0), (0.08, 0.08, 0)],
+        "ahead": [(0.16, 0, 0)],
+        "right": [(0, 0.07, 0), (0.08, 0.07, 0), (0.08, -0.08, 0)],
+        "behind": [(0, 0.08, 0), (0.15, 0.08, 0), (0.15, 0, 0), (0, 0, 0)],
+    }
+    for goal, path in paths.items():
+        with robot_of(f"--rim --goal {goal}") as robot:
+            episode, _ = robot.play(through(*path), seed=1)
+        assert episode["reward"][1] == 0 and episode["reward"][-1] == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", PUSHER])
 def test_proprioception_does_not_give_the_object_away(flags):
     with robot_of(flags) as robot:
@@ -266,6 +294,7 @@ def test_another_task_trains():
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                (f"{PUSHER} --goal right", "FetchPush-v4 alone"),
                 ("--objects cube", "table0, object0"),
                 ("--objects object0,object0", "once"),
                 ("--camera nowhere", "head_camera_rgb"),
