@@ -147,7 +147,7 @@ PRESETS: dict[str, Record] = {
         "anneal_lr": True,
         "num_envs": 32,
         "num_steps": 32,
-        "gae_lambda": 0.8,
+        "gae_lambda": 0.9,
         "num_minibatches": 16,
         "update_epochs": 1,
         "ent_coef": 0.05,
