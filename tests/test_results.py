@@ -22,7 +22,7 @@ Z4C4 = "Hunter-Z4C4-v0"
 LOW_ENTROPY = "--preset quick --gamma 0.98 --gae-lambda 0.85 --ent-coef 0.02"
 PUBLISHED_WITH = dict.fromkeys(("quick", "ablations", "focus", "robot"), "--preset quick")
 PUBLISHED_WITH |= dict.fromkeys(("minigrid", "minatar"), LOW_ENTROPY)
-PUBLISHED_WITH["crafter"] = "--preset crafter"
+PUBLISHED_WITH |= {"crafter": "--preset crafter", "impala": "--preset impala"}
 tables = runpy.run_path(ROOT / "tools/tables.py")
 
 
@@ -128,7 +128,7 @@ def test_the_published_paper_runs_used_todays_defaults():
 
 @pytest.mark.slow
 def test_the_published_report_follows_from_the_results():
-    folders = [f"results/{name}" for name in ("quick", "ablations", "paper", "crafter", "focus", "robot")]
+    folders = [f"results/{name}" for name in ("quick", "ablations", "impala", "paper", "crafter", "focus", "robot")]
     for path in (path for folder in folders for path in (ROOT / folder).glob("*/result.json")):
         path.parent.relative_to(ROOT).mkdir(parents=True)
         shutil.copy(path, path.relative_to(ROOT))

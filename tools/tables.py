@@ -98,6 +98,7 @@ def other_settings() -> Rows:
         for x, flags in studies.items()
         for script in (OCARL, RRL)
     ]
+    rows += [("--preset impala", results(f"impala/{Z1C1}__{script}__?__impala")) for script in (OCARL, RRL)]
     for run in results("paper/*"):
         rows.append((f"--total-timesteps {run['steps']}" + " --bfloat16" * run["args"].get("bfloat16", False), [run]))
     for flags, runs in rows:
