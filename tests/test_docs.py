@@ -62,4 +62,5 @@ def test_every_benchmark_command_is_accepted(words):
 
 def test_the_readmes_equations_are_the_scripts():
     (excerpt,) = re.findall(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "# Eq. 6" in excerpt and textwrap.indent(excerpt, "    ") in (ROOT / "ocarl_ppo.py").read_text()
+    methods = textwrap.indent(excerpt, "    ").replace("\n\n\n", "\n\n")  # ruff spaces functions further apart
+    assert "# Eq. 6" in methods and methods in (ROOT / "ocarl_ppo.py").read_text()
