@@ -140,7 +140,8 @@ PRESETS: dict[str, Record] = {
         "eval_every": 76_800,
     },
     "impala": {
-        "total_timesteps": 399_360,
+        "bfloat16": True,
+        "total_timesteps": 307_200,
         "optimizer": "soap",
         "learning_rate": 5e-4,
         "anneal_lr": True,
@@ -151,7 +152,7 @@ PRESETS: dict[str, Record] = {
         "update_epochs": 1,
         "ent_coef": 0.02,
         "vf_coef": 0.1,
-        "eval_every": 39_936,
+        "eval_every": 51_200,
     },
     "crafter": {
         "encoder": "tiles",
@@ -534,11 +535,11 @@ def may_differ(args: Args, name: str, old: Any) -> bool:
 
 
 def is_faster_in_bfloat16(device: torch.device) -> bool:
-    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if is_x86 and not torch.cpu._is_avx512_bf16_supported():
-        hunter_env.warn("This CPU has no bfloat16 instructions, so the encoder runs in float32, which is faster here.")
-        return False
-    return True
+    on_cpu = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    if on_cpu or (device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)):
+        return True
+    hunter_env.warn("This device is not known to be faster in bfloat16, so the encoder runs in float32.")
+    return False
 
 
 # -------------------------------------------------------------------------------------------------- Around the training

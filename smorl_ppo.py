@@ -140,7 +140,7 @@ PRESETS: dict[str, Record] = {
         "eval_every": 76_800,
     },
     "impala": {
-        "total_timesteps": 399_360,
+        "total_timesteps": 307_200,
         "optimizer": "soap",
         "learning_rate": 1e-3,
         "anneal_lr": True,
@@ -151,7 +151,7 @@ PRESETS: dict[str, Record] = {
         "update_epochs": 1,
         "ent_coef": 0.05,
         "vf_coef": 0.1,
-        "eval_every": 39_936,
+        "eval_every": 51_200,
     },
     "crafter": {
         "layer_norm": True,

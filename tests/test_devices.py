@@ -172,23 +172,26 @@ def test_bfloat16_narrows_the_encoder_alone(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("vectors", "has_bfloat16", "flag", "warns"),
-    [
-        ("AVX2", False, "--bfloat16", True),
-        ("AVX512", False, "--bfloat16", True),
-        ("AVX512", True, "--bfloat16", False),
-        ("AVX512", False, "", False),
-        ("DEFAULT", False, "--bfloat16", False),  # ARM, of which nothing is known
-    ],
+    ("has_bfloat16", "flag", "warns"), [(False, "--bfloat16", True), (True, "--bfloat16", False), (False, "", False)]
 )
-def test_bfloat16_gives_way_to_float32_where_it_is_slower(vectors, has_bfloat16, flag, warns, monkeypatch, capsys):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+def test_bfloat16_gives_way_to_float32_where_it_is_slower(has_bfloat16, flag, warns, monkeypatch, capsys):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
     (agent, _), dtypes = ocarl_ppo.prepare(ocarl_ppo.parse_args(f"{TINY} {flag}".split())), set()
     agent.encoder.register_forward_hook(lambda _, inputs, output: dtypes.add(output.dtype))
     outputs_and_gradients(agent, frames_of())
-    assert ("no bfloat16 instructions" in capsys.readouterr().err) == warns
+    assert ("runs in float32" in capsys.readouterr().err) == warns
     assert dtypes == {torch.bfloat16 if flag and not warns else torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("device", "is_native", "narrows"), [("cuda", True, True), ("cuda", False, False), ("mps", True, False)]
+)
+def test_a_gpu_runs_in_bfloat16_only_without_emulation(device, is_native, narrows, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation=True: is_native or including_emulation
+    )
+    assert ocarl_ppo.is_faster_in_bfloat16(torch.device(device)) == narrows
 
 
 @pytest.mark.gpu
