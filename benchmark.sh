@@ -5,11 +5,13 @@ set -eo pipefail
 # suite NAME PRESET SEEDS TASKS [OPTION...]  begins a suite. Of several with one name, --preset picks; else the first.
 # method NAME TASKS SCRIPT [FLAG...]         adds runs to it. Its TASKS give way to --tasks, and `all` is the suite's.
 # question NAME TASKS METHOD [FLAG...]       adds an evaluation of each of that method's finished runs.
+# sequel NAME TASKS METHOD [FLAG...]         adds a fine-tuning of each of that method's pretrained.pt.
 # A NAME may end in /VARIANT, which tells its folders from those of the same script's other methods.
 list=''
 suite() { list+="suite $*"$'\n'; }
 method() { list+="method $*"$'\n'; }
 question() { list+="question $*"$'\n'; }
+sequel() { list+="sequel $*"$'\n'; }
 
 simple_tasks=Z1C0-Z0C1,Z1C1,Z4C0-Z0C4
 
@@ -85,9 +87,15 @@ suite focus paper 1-3 Z4C4 --steps 1050000
 world_models
 method ocarl all ocarl_ppo.py
 
-suite robot quick 1-3 FetchPush-v4
+suite robot quick 1-3 FetchPush-v4 --methods focus,apt,random,scratch
 for explorer in focus apt random scratch; do
   method $explorer/$explorer all focus_continuous.py --method $explorer
+done
+for goal in left ahead right behind; do
+  for explorer in focus apt random; do
+    sequel goals/$goal all $explorer --goal $goal
+  done
+  method goals/scratch-$goal all focus_continuous.py --method scratch --goal $goal --total-timesteps 30000
 done
 
 # ---------------------------------------------------------------------------------------------- Everything, for a moment

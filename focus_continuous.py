@@ -2,6 +2,7 @@
 
     python focus_continuous.py --preset quick                  # FetchPush: explore, then push the cube to a goal
     python focus_continuous.py --preset quick --method apt     # a baseline: explore by the whole state's entropy
+    python focus_continuous.py --pretrained DIR/pretrained.pt --goal right
     python focus_continuous.py --preset quick --env-id Pusher-v5 --objects object --camera-distance 2
 
 From Algorithm 1 to the code (docs/focus.md says what differs from the original, and why):
@@ -88,6 +89,7 @@ class Settings:
     preset: Literal["paper", "quick"] = "paper"  # the paper's settings or the laptop recipe; other flags override it
     seed: Annotated[int, within(int, 0)] = 1  # seeds the weights, the episodes and the actions
     exp_name: str = ""  # a name of your own, for the run's folder and its row in the report
+    pretrained: File | None = None  # only fine-tune, from a run's pretrained.pt and with that run's settings
     total_timesteps: Count = 1_050_000  # steps of both phases together
     pretrain_share: Share = 1 / 1.05  # the share of those steps that is pre-training; the rest is fine-tuning
     warmup_share: Share = 0.0  # the share at the start with random actions, in which only the model learns
@@ -676,7 +678,7 @@ def play_and_learn(run: "Run", learner: Learner, replay: Replay, robot: Robot) -
 
     # Act and remember (lines 6-8, 23-25).
     pair = agent.explorer if exploring else agent.task
-    untrained = run.step < args.learning_starts or warming_up(args, run.step)
+    untrained = not args.pretrained and (run.step < args.learning_starts or warming_up(args, run.step))
     player = Player(agent, None if untrained else pair)
     episode, is_whole = robot.play(player, seed=args.seed + (run.step << 64), most_steps=phase_end - run.step)
     replay.add(episode)
@@ -690,6 +692,7 @@ def play_and_learn(run: "Run", learner: Learner, replay: Replay, robot: Robot) -
 
     # Hand over from pre-training to fine-tuning (lines 15-20).
     if step == pretraining:
+        store(run.folder / "pretrained.pt", "pretrained", args, run.identity | {"agent": agent.state_dict()})
         run.kept["pretraining"] = {"steps": step, **score_both(args, agent, robot, run.folder)}
     if step == phase_end:
         replay.steps.clear()
@@ -709,15 +712,45 @@ SAVE_SECONDS = 20  # stopping is killing, so checkpoints are frequent
 
 
 def prepare(args: Args, robot: Robot) -> tuple[Agent, Record]:
-    """The agent on its device, and the run's identity: what makes it this run, beside its settings."""
-    identity = admit(args, {"code": CODE, "game_code": robot.code})
+    """A new agent or the one from --pretrained (line 19), and the run's identity."""
+    source = load_pretrained(args) if is_to_be_read(args, "pretrained", args.pretrained) else {}
+    identity = admit(args, {"code": CODE, "game_code": robot.code} | (ancestry(source) if source else {}))
     torch.manual_seed(args.seed)
-    return Agent(args, Shapes(*robot.shapes)).to(pick_device(args.device)), identity
+    agent = Agent(args, Shapes(*robot.shapes))
+    if source:
+        agent.load_state_dict(source["agent"])
+    return agent.to(pick_device(args.device)), identity
 
 
-def may_differ(_args: Args, _name: str, _old: Any) -> bool:
-    """Whether a setting may differ from a begun run's."""
-    return False
+def load_pretrained(args: Args) -> Record:
+    source = load(Path(args.pretrained or ""), "pretrained")
+    then = stored_args(source)
+    for name, old in changes(then, args).items():
+        if name in ("method", "model", "env_id", "objects"):
+            raise SystemExit(f"{args.pretrained} was trained with {flag(name)} {old}: keep that")
+    return source | {"step": pretraining_steps(then)}
+
+
+def may_differ(args: Args, name: str, old: Any) -> bool:
+    """Whether a setting may differ from a begun run's. A file may move, since it is known by its contents."""
+    return name == "pretrained" and bool(old and args.pretrained)
+
+
+def ancestry(source: Record) -> Record:
+    """What a run records of the weights that it starts from. Sources that differ in the seed alone share `settings`."""
+    args, earlier = stored_args(source), source.get("started_from") or {"tasks": []}
+    settings = {name: x for name, x in changes(args, Args()).items() if name not in ("seed", "init_from", "pretrained")}
+    codes = [hunter_env.version(source.get(name)) for name in ("code", "game_code")]
+    origin = {"env_id": args.env_id, "steps": source["step"], "tasks": [*earlier.get("tasks", [None]), args.env_id]}
+    origin["settings"] = hunter_env.fingerprint([settings, codes, earlier.get("settings")])
+    return {"source_id": weights_id(source["agent"]), "started_from": origin}
+
+
+def is_to_be_read(args: Args, name: str, path: str | Path | None) -> bool:
+    """Whether a flag's file must be read. A run does without the one that it began with, in evaluation or if gone."""
+    earlier = earlier_run(args)
+    is_as_before = bool(earlier) and earlier["args"].get(name) == getattr(args, name)
+    return path is not None and not (is_as_before and (args.eval_only or not Path(path).exists()))
 
 
 def result_without_training(args: Args, agent: Agent, identity: Record, robot: Robot) -> Record:
@@ -1106,13 +1139,22 @@ def over_begun_run(words: list[str], today: Args) -> Args:
     return args
 
 
+def fine_tuning_defaults(source: str) -> Args:
+    """The settings in a pretrained.pt, with its run's steps of fine-tuning."""
+    saved = stored_args(load(Path(source), "pretrained"))
+    steps = saved.total_timesteps - pretraining_steps(saved) or saved.total_timesteps
+    return replace(saved, total_timesteps=steps, pretrain_share=0.0, warmup_share=0.0)
+
+
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Flags override the preset."""
+    """Flags override the preset or, with --pretrained, the settings in that file."""
     words = sys.argv[1:] if argv is None else argv
-    preset = peek(words).preset
-    base = Args(preset=preset, preset_values=PRESETS[preset], **PRESETS[preset])
+    given = peek(words)
+    base = Args(preset=given.preset, preset_values=PRESETS[given.preset], **PRESETS[given.preset])
+    if given.pretrained and not (given.run_dir and earlier_run(given)):
+        base = fine_tuning_defaults(given.pretrained)
     args = read_flags(words, base)
-    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, preset, args.seed)
+    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, args.preset, args.seed)
     args = over_begun_run(words, args)
 
     if args.batch_length < 2 or args.batch_size * args.batch_length > 16_384:
@@ -1124,6 +1166,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
             raise SystemExit(f"{flag(name)} {getattr(args, name)} is less than --batch-length {args.batch_length}")
     if args.method != "scratch" and args.warmup_share > args.pretrain_share:
         raise SystemExit(f"--warmup-share {args.warmup_share} cannot exceed --pretrain-share {args.pretrain_share}")
+    if args.pretrained and args.pretrain_share:
+        raise SystemExit("with --pretrained, --pretrain-share must be 0")
     pretraining = pretraining_steps(args)
     if (shortest := min(filter(None, (pretraining, args.total_timesteps - pretraining)))) < args.learning_starts:
         raise SystemExit(

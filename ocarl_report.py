@@ -48,8 +48,18 @@ TEST_TASK, CRAFTER = "Hunter-Z4C4-v0", "Crafter-v0"
 OLD_FREE = "device env_workers run_dir preset_values track wandb_project_name wandb_entity save_every".split()
 OLD_FREE += "eval_every eval_env_ids eval_episodes eval_only capture_video trust_detector disable_module".split()
 APART = ("env_id", "seed", "init_from", "pretrained")  # settings that make a column, a repeat or an origin
-NAMED = ("ocap", "ocmr", "drop_prob", "method", "masks", "exp_name", "greedy")  # settings that a name spells out
+NAMED = (
+    "ocap",
+    "ocmr",
+    "drop_prob",
+    "method",
+    "masks",
+    "goal",
+    "exp_name",
+    "greedy",
+)  # settings that a name spells out
 IN_HEADING = ("preset", "total_timesteps")
+PHASES = ("pretrain_share", "warmup_share")  # which a fine-tuning has not
 EXPLORING = ("explore", "reward_gradient", "mask_particles", "explorer_gamma", "explorer_lambda")  # an explorer's
 NO_EXPLORER = ("random", "scratch", "dreamer")  # methods on which those have no effect
 IQM_SEEDS = 10  # with fewer seeds a task, the bootstrap's 95% interval is too narrow
@@ -94,6 +104,7 @@ class Run:
         self.settings = self.read_settings()
         self.ablated = not (self.args.get("ocap", True) and self.args.get("ocmr", True))
         self.dropped = self.settings.get("drop_prob", 0)
+        self.goal = self.args.get("goal", claims.GOALS[0])  # the robot's
         self.name = self.label = self.read_name()
         self.off_preset: list[str] = []
 
@@ -157,6 +168,8 @@ class Run:
             name += f", {self.args['exp_name']}"
         if self.origin:
             name += f", fine-tuned from {short(self.origin['env_id'])}"
+        if self.goal != claims.GOALS[0]:
+            name += f", goal {self.goal}"
         if self.args.get("greedy"):
             name += ", greedy"
         if self.dropped:
@@ -285,7 +298,8 @@ def find_departures(runs: list[Run]) -> None:
         for name, value in run.preset().items():
             usual[name].add(repr(value))
     for run in runs:
-        ours = {name: x for name, x in run.settings.items() if name not in NAMED + IN_HEADING and name in usual}
+        free = NAMED + IN_HEADING + (PHASES if run.origin else ())
+        ours = {name: x for name, x in run.settings.items() if name not in free and name in usual}
         run.off_preset = [name for name, x in ours.items() if repr(x) not in usual[name] and x != "shipped"]
         if run.script in METHODS and not re.fullmatch(r"v\d+", run.settings["code"]):
             run.off_preset.append("code")
@@ -752,10 +766,20 @@ def robot(section: Section, task: str, runs: list[Run]) -> None:
     method_table(section, runs, "The IoU of the predicted masks in those episodes:", columns)
 
     section.text(f"### Learning {plain(task)}")
+    if len(group(runs, lambda run: run.goal)) > 1:
+        section.text("The final return with each goal, and the mean over them of each seed that has all four:")
+        section.table(["Method", *claims.GOALS, "Mean"], goal_rows(runs))
+        return
     section.curves(f"task-{stem}", "The task policy's return", runs, tested_on=task)
     columns = {"Before fine-tuning": at("pretraining", "eval", task, "return_mean"), "Final return": Run.score}
     columns |= {"Share of episodes with a reward": at("eval", task, "success_rate")}
     method_table(section, runs, "The task policy:", columns)
+
+
+def goal_rows(runs: list[Run]) -> Iterable[list[str]]:
+    for label, ours in group(runs, claims.label_without_goal).items():
+        each = (summary((run.score() for run in ours if run.goal == goal), seeds=False) for goal in claims.GOALS)
+        yield [label, *each, summary(claims.means_over_goals(ours))]
 
 
 def fill(section: Section) -> None:
@@ -789,14 +813,17 @@ def fill(section: Section) -> None:
 def verdicts(section: Section) -> None:
     """Only where the paper's methods meet on its own games, and only the claims for which there is an interval."""
     first = section.runs[0]
-    is_the_papers = (hunter_env.is_hunter(first.task) or first.task == CRAFTER) and first.edition == "v1"
+    is_hunter = hunter_env.is_hunter(first.task)
+    is_the_papers = (is_hunter or first.task in (CRAFTER, claims.FETCH_PUSH)) and first.edition == "v1"
     if not is_the_papers or any(run.script not in METHODS for run in section.runs):
         return
     if departures := sorted({name for run in section.runs for name in run.departures()}):
         section.text(plain(f"Runs that depart from their preset, here in {', '.join(departures)}, enter no verdict."))
-    if not any(run.name == "OCARL" and not run.departures() for run in section.runs):
+    if not any(
+        (run.name == "OCARL" or run.script == "focus_continuous") and not run.departures() for run in section.runs
+    ):
         return
-    yardsticks = references(TEST_TASK) if first.task == CRAFTER else section.references(TEST_TASK)
+    yardsticks = section.references(TEST_TASK) if is_hunter else references(TEST_TASK)
     judged = claims.judge(section.runs, yardsticks) if yardsticks else {}
     judged = {claim: parts for claim, parts in judged.items() if not all(math.isnan(x.found.low) for x in parts)}
     if judged:

@@ -18,7 +18,7 @@ import cnn_ppo
 import hunter_env
 import ocarl_ppo
 from helpers import EXPERIMENTS, ROOT, SHIPPED, copy_project, replace_in, result, saved_step, tiny, wait_until
-from tools import benchmark, jobs, slurm
+from tools import benchmark, claims, jobs, slurm
 
 pytestmark = pytest.mark.slow
 BRIEFLY = "--steps 64 -- --num-envs 2 --num-steps 16 --num-minibatches 2 --eval-episodes 2"
@@ -99,6 +99,25 @@ def test_what_each_suite_runs(words, count, preset, steps, commands):
 @pytest.mark.parametrize("suite", ["ablations", "crafter", "focus", "robot"])
 def test_the_published_results_are_what_a_suite_would_run(suite, commands):
     assert commands(f"{suite} --seeds 1 --out {shlex.quote(str(ROOT / 'results'))}") == []
+
+
+def test_each_pretraining_is_fine_tuned_to_every_goal_and_scratch_gets_those_steps_alone(commands):
+    listed = commands("robot --methods goals --seeds 1")
+    sequels = [words for words in listed if "--pretrained" in words]
+    runs = settings([words for words in listed if words not in sequels])
+    sources = {f"{run['run_dir']}/pretrained.pt": run for run in runs if run["method"] != "scratch"}
+    pairs = [(words[2], words[words.index("--goal") + 1]) for words in sequels]
+    assert len(sources) == 3 and pairs == [(source, goal) for source in sources for goal in claims.GOALS]
+    (steps,) = {round(run["total_timesteps"] * (1 - run["pretrain_share"])) for run in sources.values()}
+    assert [(run["goal"], run["total_timesteps"]) for run in runs[3:]] == [(goal, steps) for goal in claims.GOALS]
+
+
+def test_a_fine_tuning_needs_its_pretraining():
+    folder = Path("my runs/robot", next((ROOT / "results/robot").glob("*__1__focus")).name)
+    shutil.copytree(ROOT / "results/robot" / folder.name, folder)
+    assert f"needs {folder}/pretrained.pt" in refused("robot --methods goals --seeds 1")
+    folder.rename(f"{folder}__ahead")
+    assert "began from a run that is gone" in refused("robot --methods goals --seeds 1")
 
 
 def test_only_the_quick_explorers_are_sent_after_cows_and_only_where_there_are_any(commands):

@@ -154,3 +154,34 @@ def test_the_shot_rate_counts_only_zombies_in_line_beside_a_cow():
     assert rate(hunter_env.scripted_policy) == 1 and rate(hunter_env.scripted_policy, MIXED_TASKS[1]) is None
     assert rate(lambda frames: np.zeros(len(frames), int)) == 0
     assert rate(hunter_env.blind_policy(), Z1C1) == pytest.approx(1 / 4, abs=0.07)
+
+
+def robot_run(method, seed, score=0, contact=None, **settings):
+    measures = {name: [] for name in ("contact_rate", "positional_displacement", "angular_displacement")}
+    found = {"measure_curves": measures, "pretraining": {"steps": 50, "explorer": {"contact_rate": contact}}}
+    if contact is None:
+        found |= {"pretraining": None, "started_from": {"env_id": claims.FETCH_PUSH, "steps": 50, "settings": method}}
+    task = claims.FETCH_PUSH
+    write(score, seed, "focus_continuous", task, scores={task: score}, found=found, method=method, **settings)
+
+
+@pytest.mark.parametrize(
+    ("focus", "apt", "expected"), [(7, 3, HOLDS), (4, 3, FAILS), (7, 8, FAILS), (7, 7, CANNOT_TELL)]
+)
+def test_focus_must_touch_five_times_as_often_as_random_play_and_more_than_apt(focus, apt, expected):
+    for method, percent in {"focus": focus, "apt": apt, "random": 1}.items():
+        for seed in range(3):
+            robot_run(method, seed, contact=(percent + 0.01 * seed) / 100)
+    assert [claims.hardest(parts).verdict() for parts in judged().values()] == [expected, CANNOT_TELL]
+    assert f"far more than others | **{expected}** |" in report()
+
+
+def test_adaptation_is_the_mean_over_the_goals_of_seeds_that_have_them_all():
+    for seed in range(3):
+        for goal, score in zip(claims.GOALS, (0, 10, 20, 30), strict=True):
+            robot_run("focus", seed, score + seed, goal=goal)
+            robot_run("random", seed, 5 + seed, goal=goal)
+    robot_run("focus", 3, 1, goal="left")
+    text = report()
+    assert "| 1.00 ± 1.30 | 11.00 ± 2.48 | 21.00 ± 2.48 | 31.00 ± 2.48 | 16.00 ± 2.48 (15.00, 16.00, 17.00) |" in text
+    assert "sparse rewards | **holds** |" in text and "| 10.00 (7.73 to 12.27) |" in text

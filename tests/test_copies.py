@@ -19,7 +19,7 @@ from helpers import PPO_SCRIPTS, ROOT, SHIPPED, TINY, TINY_FOCUS, result
 SCRIPTS = [*PPO_SCRIPTS, focus_dreamer, focus_continuous, space_pretrain]
 # A robot has other inputs, actions and measures than a game.
 ROBOTS_OWN = {"Sizes", "SIZES", "RSSM", "ObjectDecoder", "WorldModel", "ActorCritic", "Player", "Replay", "Learner"}
-ROBOTS_OWN |= {"record", "conclude", "result_without_training"}
+ROBOTS_OWN |= {"record", "conclude", "result_without_training", "load_pretrained", "fine_tuning_defaults"}
 EACH_SCRIPTS_OWN = {"Settings", "Args", "PRESETS", "Agent", "NETWORK", "make_agent", "load_agent", "may_differ"}
 EACH_FAMILYS_OWN = {"train", "prepare", "evaluate", "conclude", "parse_args", "last_checkpoint"}
 SPACES_OWN = {"earlier_run", "over_begun_run"}  # it has no --eval-only

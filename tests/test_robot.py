@@ -277,6 +277,26 @@ def test_a_resumed_run_is_bit_identical_and_can_be_evaluated_again(monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_pretraining_is_fine_tuned_to_another_goal_with_its_own_settings(monkeypatch):
+    tiny("--gamma 0.7 --rim")
+    flags = "--pretrained run/pretrained.pt --goal right --device cpu --run-dir next"
+    for other, cause in (("--method apt", "--method focus: keep that"), ("--pretrain-share 0.5", "must be 0")):
+        assert cause in refusal(focus, f"{flags} {other}")
+    actors, player = [], focus.Player
+    monkeypatch.setattr(focus, "Player", lambda agent, pair: actors.append(pair is agent.task) or player(agent, pair))
+    outcome = focus.train(focus.parse_args(flags.split()))
+    assert actors and all(actors) and outcome["steps"] == outcome["started_from"]["steps"] == 50
+    assert [outcome["args"][name] for name in ("gamma", "rim", "goal")] == [0.7, True, "right"]
+    before, after = torch.load("run/pretrained.pt")["agent"], checkpoint("next")["agent"]
+    assert {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])} == {"model", "task"}
+
+    tiny("--seed 2 --run-dir other")
+    assert "the source has changed" in refusal(focus, flags.replace("run/", "other/"))
+    Path("run/pretrained.pt").unlink()
+    assert focus.train(focus.parse_args("--eval-only --run-dir next".split()))["eval"] == outcome["eval"]
+
+
+@pytest.mark.slow
 def test_another_task_trains():
     assert tiny(f"{PUSHER} --total-timesteps 50 --method scratch")["eval"]["Pusher-v5"]["return_mean"] < 0
 

@@ -102,7 +102,7 @@ def read_list(text: str) -> list[Suite]:
         name, tasks, script, *flags = words
         name, _, variant = name.partition("/")
         only = None if tasks == "all" else read_tasks(tasks)
-        suites[-1][1].append(Method(name, variant, only, script, flags, keyword == "question"))
+        suites[-1][1].append(Method(name, variant, only, script, flags, keyword))
     return suites
 
 
@@ -160,7 +160,7 @@ def choose_methods(options: argparse.Namespace, known: list[Method]) -> list[Met
             chosen += [method._replace(own_flags=own_flags) for method in found]
     if not chosen:
         raise SystemExit("--methods needs a value")
-    paths = {(jobs.ROOT / x.script).resolve() for x in chosen if not x.is_question} | set(jobs.ROOT.glob("*.py"))
+    paths = {(jobs.ROOT / x.script).resolve() for x in chosen if x.kind == "method"} | set(jobs.ROOT.glob("*.py"))
     if len({path.stem for path in paths}) < len(paths):
         raise SystemExit("two scripts have one name, and would share their results: rename yours")
     return chosen

@@ -1,6 +1,7 @@
 """The paper's claims, each as a rule by which ocarl_report.py judges a section's runs."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,11 @@ HOLDS, CANNOT_TELL, FAILS = "holds", "cannot tell", "does not hold"
 MIXED_TASKS = ("Hunter-Z1C0-Z0C1-v0", "Hunter-Z4C0-Z0C4-v0")
 Z1C1, TEST_TASK, CRAFTER = "Hunter-Z1C1-v0", "Hunter-Z4C4-v0", "Crafter-v0"
 SIMPLE_TASKS = (MIXED_TASKS[0], Z1C1, MIXED_TASKS[1])
+FETCH_PUSH, GOALS = "gymnasium_robotics:FetchPush-v4", ("left", "ahead", "right", "behind")
 BASELINES = ("RRL", "SMORL", "PPO")
 AS_GOOD = 0.1  # two returns are alike within this share of the way from random to scripted play
 PROGRESS = 0.25  # a return shows progress beyond this share of the way from blind to scripted play
+FAR_MORE = 5  # times random play's rate of contact; FOCUS's authors have 8 to 14
 
 
 class Difference(NamedTuple):
@@ -66,6 +69,17 @@ def short(task: str) -> str:
     return task.removeprefix("Hunter-").removesuffix("-v0").replace("-Z", "/Z")
 
 
+def label_without_goal(run: Run) -> str:
+    return re.sub(f", goal {run.goal}", "", run.label)
+
+
+def means_over_goals(runs: list[Run]) -> list[float]:
+    """The mean return of each seed that has all goals."""
+    returns = {(run.seed, run.goal): run.score() for run in runs}
+    seeds = [[returns.get((seed, goal)) for goal in GOALS] for seed in sorted({run.seed for run in runs})]
+    return [float(np.mean(np.array(x))) for x in seeds if None not in x]
+
+
 class Evidence:
     """The runs of a section that follow their preset, by the names that the claims use."""
 
@@ -102,6 +116,16 @@ class Evidence:
             for name in ("OCARL", other)
         )
         return Condition(f"OCARL - {other}, score", difference(ours, theirs))
+
+    def contact(self, name: str) -> list[float]:
+        """In percent of the explorer's steps, at the end of pre-training."""
+        rates = (run.get("pretraining", "explorer", "contact_rate") for run in self.runs(name, FETCH_PUSH))
+        return [100 * x for x in rates if x is not None]
+
+    def adapted(self, method: str) -> list[float]:
+        runs = [run for cell in self.cells.values() for run in cell if run.origin and not run.question]
+        runs = [run for run in runs if run.args["method"] == method]
+        return means_over_goals(runs) if len(set(map(label_without_goal, runs))) == 1 else []
 
     def without_module(self, module: str | None, tested_on: str) -> dict[int, float]:
         """Seed -> the return of OCARL, trained on Z4C4."""
@@ -177,6 +201,17 @@ def method_gains_on_crafter(evidence: Evidence) -> Iterator[Condition]:
     yield from map(evidence.crafter_lead, ("PPO", "OCARL without OCAP", "OCARL without OCMR"))
 
 
+def touches_far_more(evidence: Evidence) -> Iterator[Condition]:
+    ours, random = evidence.contact("FOCUS"), evidence.contact("Random exploration")
+    yield Condition(f"FOCUS - {FAR_MORE} x random, contact (%)", difference(ours, [FAR_MORE * x for x in random]))
+    yield Condition("FOCUS - APT, contact (%)", difference(ours, evidence.contact("APT")))
+
+
+def adapts_better(evidence: Evidence) -> Iterator[Condition]:
+    found = difference(evidence.adapted("focus"), evidence.adapted("random"))
+    yield Condition("FOCUS - random exploration, mean return over the goals", found)
+
+
 CLAIMS = {
     "OCARL learns fastest on every task (Fig. 3)": learns_fastest,
     "RRL is competitive only on Z4C4 (Fig. 3)": rrl_needs_many_objects,
@@ -191,11 +226,15 @@ CRAFTER_CLAIMS = {
     "OCARL outscores RRL and SMORL (Table 1)": leads_on_crafter,
     "The gain needs both OCAP and OCMR (our question, not the paper's)": method_gains_on_crafter,
 }
+ROBOT_CLAIMS = {
+    "FOCUS's explorer touches objects far more than others": touches_far_more,
+    "What it learns adapts better to sparse rewards": adapts_better,
+}
 
 
 def judge(runs: list[Run], references: dict[str, float]) -> dict[str, list[Condition]]:
     """Each claim's conditions, for the labelled runs of one section."""
-    rules = CRAFTER_CLAIMS if any(run.task == CRAFTER for run in runs) else CLAIMS
+    rules = {CRAFTER: CRAFTER_CLAIMS, FETCH_PUSH: ROBOT_CLAIMS}.get(runs[0].task, CLAIMS) if runs else CLAIMS
     evidence = Evidence(runs, references)
     return {claim: list(rule(evidence)) for claim, rule in rules.items()}
 

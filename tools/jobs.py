@@ -37,7 +37,7 @@ class Step(NamedTuple):
         return int(found[-1][0]) / int(found[-1][1]) if found else 0.0
 
 
-Job = list[Step]  # a run, and then the questions about it
+Job = list[Step]  # a run, and then its questions and sequels
 
 
 class Runner:

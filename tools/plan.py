@@ -23,6 +23,7 @@ from tools.jobs import ROOT, Job, Step
 # Steps a second on one core, roughly, for a first estimate and Slurm's time limit. The first match counts.
 SPEEDS = {"random_play": 3000, "paper focus": 1, "focus_continuous": 70, "focus": 120, "paper smorl": 700}
 SPEEDS |= {"paper": 105, "impala (ocarl|rrl|cnn)": 200, "Crafter": 700, "smorl|cnn": 2200, "": 1200}
+SEQUEL_SHARE = 0.25  # of the time of the run that it follows
 ONLY_WHERE_KNOWN = ("detector", "trust-detector", "device", "trust-code")  # other flags must suit every script
 
 
@@ -32,9 +33,9 @@ class Method(NamedTuple):
     name: str
     variant: str  # the end of its folders' names
     tasks: list[str] | None  # None for all
-    script: str  # or, for a question, the method that it asks about
+    script: str  # or, for a question or a sequel, the method that it follows
     flags: list[str]
-    is_question: bool = False
+    kind: str = "method"  # or question, or sequel
     own_flags: tuple[str, ...] = ()  # the user's
 
 
@@ -120,20 +121,21 @@ class Planner:
         self.stale: list[Path] = []  # answers about weights that are gone
 
     def jobs(self, chosen: list[Method], seed: int) -> Iterator[Job]:
-        """What is left to do for one seed. A question brings the run that it asks about."""
+        """What is left to do for one seed. A question or a sequel brings the run that it follows."""
         options = self.options
         chains: dict[str, list[tuple[Method, str]]] = {}
         for method in chosen:
             for task in options.tasks if options.has_own_tasks or not method.tasks else method.tasks:
                 run = method
-                if method.is_question:
+                if method.kind != "method":
                     run = next(x for x in self.methods if x.name == method.script)._replace(own_flags=method.own_flags)
                 chain = chains.setdefault(self.folder(run, task, seed), [(run, task)])
-                chain += [(method, task)] * method.is_question
-        for folder, ((run, task), *questions) in chains.items():
+                chain += [(method, task)] * (run is not method)
+        for folder, ((run, task), *later) in chains.items():
             training = self.training(run, task, seed, folder)
             job = [] if read_result(folder) else [training]
-            job += filter(None, (self.question(question, training) for question, _ in questions))
+            planners = {"question": self.question, "sequel": self.sequel}
+            job += filter(None, (planners[method.kind](method, training) for method, _ in later))
             self.finished += not job
             if job:
                 yield job
@@ -215,3 +217,17 @@ class Planner:
         program = run.command[: run.command.index("--env-id")]
         machine = named(run.command, "--device", "--trust-code")
         return Step(str(folder), [*program, "--eval-only", "--run-dir", run.folder, *machine, *method.flags], 5)
+
+    def sequel(self, method: Method, run: Step) -> Step | None:
+        """None if it is finished."""
+        folder, source = f"{run.folder}__{method.variant}", Path(run.folder, "pretrained.pt")
+        trained = read_result(run.folder)
+        if Path(folder).exists() and not trained:
+            raise SystemExit(f"{folder} began from a run that is gone: delete it too")
+        if read_result(folder):
+            return None
+        if trained and not source.exists():
+            raise SystemExit(f"{Path(folder).name} needs {source}: delete that run, to train it again")
+        program = run.command[: run.command.index("--env-id")]
+        flags = [*named(run.command, "--device", "--trust-code"), *method.flags, "--run-dir", folder]
+        return Step(folder, [*program, "--pretrained", str(source), *flags], SEQUEL_SHARE * run.seconds)
