@@ -30,6 +30,10 @@ def results(pattern):
     return tables["results"](pattern)
 
 
+def quick_returns(task, tested_on=None):
+    return [run["eval"][tested_on or task]["return_mean"] for run in results(f"quick/{task}__ocarl_ppo__?")]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", tables["PAGES"], ids=lambda page: page.name)
 def test_the_tables_are_current(page):
@@ -51,7 +55,7 @@ def test_the_index_names_every_folder_of_results():
 
 
 def test_the_quick_preset_solves_z1c1():
-    assert mean(tables["returns"]("ocarl_ppo", "Hunter-Z1C1-v0")) >= 6.3
+    assert mean(quick_returns("Hunter-Z1C1-v0")) >= 6.3
 
 
 MISSED = pytest.mark.xfail(
@@ -64,12 +68,12 @@ MISSED = pytest.mark.xfail(
     [("Z1C0-Z0C1", 8.5), pytest.param("Z1C1", 11, marks=MISSED), ("Z4C0-Z0C4", 6), ("Z4C4", 9)],
 )
 def test_the_quick_preset_reaches_its_return_on_z4c4(task, least):
-    assert mean(tables["returns"]("ocarl_ppo", f"Hunter-{task}-v0", Z4C4)) >= least
+    assert mean(quick_returns(f"Hunter-{task}-v0", Z4C4)) >= least
 
 
 @pytest.mark.parametrize("task", tables["TASKS"])
 def test_no_seed_of_the_quick_preset_stalls(task):
-    assert min(tables["returns"]("ocarl_ppo", task, Z4C4)) > claims.Evidence([], ocarl_report.references(Z4C4)).progress
+    assert min(quick_returns(task, Z4C4)) > claims.Evidence([], ocarl_report.references(Z4C4)).progress
 
 
 @pytest.mark.parametrize("game", ["hunter", "crafter"])

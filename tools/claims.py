@@ -16,6 +16,7 @@ MIXED_TASKS = ("Hunter-Z1C0-Z0C1-v0", "Hunter-Z4C0-Z0C4-v0")
 Z1C1, TEST_TASK, CRAFTER = "Hunter-Z1C1-v0", "Hunter-Z4C4-v0", "Crafter-v0"
 SIMPLE_TASKS = (MIXED_TASKS[0], Z1C1, MIXED_TASKS[1])
 FETCH_PUSH, GOALS = "gymnasium_robotics:FetchPush-v4", ("left", "ahead", "right", "behind")
+ALONE = {"zombie": "Hunter-Z4C0-v0", "cow": "Hunter-Z0C4-v0"}  # the task that has only this creature
 BASELINES = ("RRL", "SMORL", "PPO")
 AS_GOOD = 0.1  # two returns are alike within this share of the way from random to scripted play
 PROGRESS = 0.25  # a return shows progress beyond this share of the way from blind to scripted play
@@ -127,9 +128,9 @@ class Evidence:
         runs = [run for run in runs if run.args["method"] == method]
         return means_over_goals(runs) if len(set(map(label_without_goal, runs))) == 1 else []
 
-    def without_module(self, module: str | None, tested_on: str) -> dict[int, float]:
-        """Seed -> the return of OCARL, trained on Z4C4."""
-        runs = [run for run in self.runs("OCARL", TEST_TASK, True) if run.args.get("disable_module") == module]
+    def without_module(self, module: str | None, tested_on: str, task: str = TEST_TASK) -> dict[int, float]:
+        """Seed -> the return of OCARL, trained on `task`."""
+        runs = [run for run in self.runs("OCARL", task, True) if run.args.get("disable_module") == module]
         return {run.seed: x for run in runs if (x := run.score(tested_on)) is not None}
 
 
@@ -187,7 +188,7 @@ def degrades_gently(evidence: Evidence) -> Iterator[Condition]:
 
 
 def modules_carry_behaviours(evidence: Evidence) -> Iterator[Condition]:
-    for module, task in (("zombie", "Hunter-Z4C0-v0"), ("cow", "Hunter-Z0C4-v0")):
+    for module, task in ALONE.items():
         whole, part = evidence.without_module(None, task), evidence.without_module(module, task)
         falls = [whole[seed] - part[seed] for seed in whole if seed in part]  # each agent against itself
         yield Condition(f"All modules - all but the {module}'s, on {short(task)}", difference(falls, 0))

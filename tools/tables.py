@@ -3,7 +3,9 @@
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`. The function NAME yields its header, then its rows.
 """
 
+import functools
 import json
+import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,6 +15,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
+import ocarl_ppo  # noqa: E402
 import ocarl_report  # noqa: E402
 from ocarl_report import METHODS, ROBOT_METHODS, references, short, summary  # noqa: E402
 from tools import claims as rules  # noqa: E402
@@ -22,7 +25,11 @@ Result = dict[str, Any]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TASKS = MIX_1, Z1C1, MIX_4, Z4C4 = tuple(f"Hunter-{x}-v0" for x in ("Z1C0-Z0C1", "Z1C1", "Z4C0-Z0C4", "Z4C4"))
 SCRIPTS = OCARL, RRL, SMORL, CNN = "ocarl_ppo", "rrl_ppo", "smorl_ppo", "cnn_ppo"
-PAPER_MODULES = {"none": (8.27, 8.29), "zombie": (1.17, 8.13), "cow": (8.32, 4.90)}  # Table 2
+FOLDERS = {"paper": ["paper"], "impala": ["impala"], "quick": ["quick", "ablations"]}  # of each preset's runs
+Z4C0, Z0C4 = rules.ALONE.values()
+PAPER_MODULES = {(Z4C0, None): "8.27", (Z4C0, "zombie"): "1.17", (Z4C0, "hunter"): "-"}  # Table 2
+PAPER_MODULES |= {(Z0C4, None): "8.29", (Z0C4, "cow"): "4.90", (Z0C4, "hunter"): "-"}
+CARRIES = 0.25  # a module carries a behaviour if the return falls by this share without it
 CRAFTER_PAPER = {"OCARL": 12.31, "RRL": 4.22, "SMORL": 3.94}  # Table 1
 CRAFTER_PUBLISHED = {
     "OCARL": f"{CRAFTER_PAPER['OCARL']}: the last 1M of 25M steps (the paper)",
@@ -47,15 +54,15 @@ def results(pattern: str) -> list[Result]:
     return [json.loads(path.read_bytes()) for path in paths]
 
 
-def hunter_runs(script: str, task: str, variant: str = "") -> list[Result]:
-    return results(f"ablations/{task}__{script}__?__{variant}" if variant else f"quick/{task}__{script}__?")
-
-
-def returns(script: str, task: str, tested_on: str = "", variant: str = "") -> list[float]:
-    return [run["eval"][tested_on or task]["return_mean"] for run in hunter_runs(script, task, variant)]
-
-
 # --------------------------------------------------------------------------------------------------------------- Hunter
+
+
+@functools.cache
+def published(preset: str) -> list[ocarl_report.Run]:
+    """The runs on Hunter that have a preset's own steps."""
+    runs, notes = ocarl_report.find_runs([ROOT / "results" / name for name in FOLDERS[preset]])
+    steps = ocarl_ppo.PRESETS[preset].get("total_timesteps", ocarl_ppo.Settings.total_timesteps)
+    return ocarl_report.label_runs([run for run in runs if run.steps == steps], notes)
 
 
 def headline() -> Rows:
@@ -64,13 +71,17 @@ def headline() -> Rows:
         name: summary((run.get("crafter", "all", "score") for run in runs), seeds=False)
         for name, runs in ocarl_report.group(crafter_runs()).items()
     }
-    yield "Method", *(short(task) if task == test else f"{short(task)} → Z4C4" for task, test in columns), "Crafter"
-    for script in SCRIPTS:
-        cells = (summary(returns(script, *column), seeds=False) for column in columns)
-        yield METHODS[script], *cells, crafter[METHODS[script]]
+    titles = (short(task) if task == test else f"{short(task)} → Z4C4" for task, test in columns)
+    yield "Preset", "Method", *titles, "Crafter"
+    for preset, scores in (("impala", {}), ("quick", crafter)):
+        evidence = rules.Evidence(published(preset), references(Z4C4))
+        for name in (METHODS[script] for script in SCRIPTS):
+            cells = [summary(evidence.final(name, *column), seeds=False) for column in columns]
+            if set(cells) != {"-"}:
+                yield f"`{preset}`", name, *cells, scores.get(name, "-")
     for policy in ("random", "scripted"):
-        cells = (f"{references(tested_on)[policy]:.2f}" for _, tested_on in columns)
-        yield f"*{policy}*", *cells, crafter.get(policy.title(), "-")
+        cells = [f"{references(tested_on)[policy]:.2f}" for _, tested_on in columns]
+        yield "", f"*{policy}*", *cells, crafter.get(policy.title(), "-")
 
 
 def verdicts(runs: list[ocarl_report.Run]) -> Rows:
@@ -81,9 +92,26 @@ def verdicts(runs: list[ocarl_report.Run]) -> Rows:
         yield claim, f"**{part.verdict()}**", part.what, f"{part.least:.3g}", found
 
 
+def in_short(conditions: list[rules.Condition]) -> str:
+    """A claim's verdict or, if runs are missing for one, that."""
+    verdict = rules.hardest(conditions).verdict()
+    if verdict != rules.CANNOT_TELL:
+        return f"**{verdict}**"
+    return "runs missing" if any(math.isnan(x.found.mean) for x in conditions) else verdict
+
+
 def claims() -> Rows:
-    runs, notes = ocarl_report.find_runs([ROOT / "results/quick", ROOT / "results/ablations"])
-    yield from verdicts(ocarl_report.label_runs(runs, notes))
+    judged = [rules.judge(published(preset), references(Z4C4)) for preset in FOLDERS]
+    yield "Claim", "Full length", "`impala`", "`quick`"
+    for claim in rules.CLAIMS:
+        yield claim, *(in_short(column[claim]) for column in judged)
+
+
+def dropped() -> Rows:
+    columns = [rules.Evidence(published(preset), references(Z4C4)) for preset in ("impala", "quick")]
+    yield "On Z1C1", "`impala`", "`quick`"
+    for name in ("OCARL", *(f"OCARL, p = {p}" for p in (0.25, 0.5, 0.75, 1)), "RRL"):
+        yield name, *(summary(evidence.final(name, Z1C1), seeds=False) for evidence in columns)
 
 
 def other_settings() -> Rows:
@@ -98,7 +126,8 @@ def other_settings() -> Rows:
         for x, flags in studies.items()
         for script in (OCARL, RRL)
     ]
-    rows += [("--preset impala", results(f"impala/{Z1C1}__{script}__?__impala")) for script in (OCARL, RRL)]
+    for pattern, flags in {"ent1": "--ent-coef 0.01", "lr5e-4-ent2": "--ent-coef 0.02 --learning-rate 5e-4"}.items():
+        rows.append((f"--preset impala {flags} --seed 11", results(f"search/*__impala-{pattern}")))
     for run in results("paper/*"):
         rows.append((f"--total-timesteps {run['steps']}" + " --bfloat16" * run["args"].get("bfloat16", False), [run]))
     for flags, runs in rows:
@@ -116,15 +145,26 @@ def other_settings() -> Rows:
 
 
 def modules() -> Rows:
-    yield "Disabled module", "Z4C0, seeds 1 to 6", "The paper's", "Z0C4, seeds 1 to 6", "The paper's"
-    for module in ("none", "zombie", "cow", "hunter"):
-        runs, row = results(f"ablations/*__disable-{module}"), [module]
-        for task, theirs in zip(("Hunter-Z4C0-v0", "Hunter-Z0C4-v0"), PAPER_MODULES.get(module, "--"), strict=True):
-            row += [
-                ", ".join(f"{run['eval'][task]['return_mean']:.1f}" for run in runs),
-                theirs if theirs == "-" else f"{theirs:.2f}",
-            ]
-        yield row
+    """A column for the agents of each preset and training task."""
+    columns: dict[str, dict[tuple[str, str | None], dict[int, float]]] = {}
+    for preset in FOLDERS:
+        evidence = rules.Evidence(published(preset), references(Z4C4))
+        for task in (task for task in reversed(TASKS) if evidence.runs("OCARL", task, question=True)):
+            found = {(test, module): evidence.without_module(module, test, task) for test, module in PAPER_MODULES}
+            columns[f"`{preset}`, from {short(task)}"] = found
+    yield "Tested on", "Disabled", "The paper's, from Z4C4", *columns
+    for (test, module), theirs in PAPER_MODULES.items():
+        seeds = (x[test, module].values() for x in columns.values())
+        ours = (f"{mean(x):.1f} ({min(x):.1f} to {max(x):.1f})" for x in seeds)
+        yield short(test), module or "none", theirs, *ours
+    counts = []
+    for x in columns.values():
+        falls = [
+            all(x[test, kind][seed] <= (1 - CARRIES) * x[test, None][seed] for kind, test in rules.ALONE.items())
+            for seed in x[Z4C0, None]
+        ]
+        counts.append(f"{sum(falls)} of {len(falls)}")
+    yield "Agents that reason as the paper's", "", "", *counts
 
 
 def skeletons() -> Rows:
@@ -256,6 +296,7 @@ def speed() -> Rows:
 ALL_TABLES = (
     headline,
     claims,
+    dropped,
     other_settings,
     modules,
     skeletons,
