@@ -696,7 +696,7 @@ def play_and_learn(run: "Run", learner: Learner, replay: Replay, robot: Robot) -
         run.kept["pretraining"] = {"steps": step, **score_both(args, agent, robot, run.folder)}
     if step == phase_end:
         replay.steps.clear()
-    record(run, learner, robot, step, measure(episode) if is_whole else {})
+    record(run, learner, robot, step, robot.measure(episode) if is_whole else {})
 
 
 # ======================================================================================================================
@@ -773,21 +773,7 @@ def result_without_training(args: Args, agent: Agent, identity: Record, robot: R
 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
 
-MEASURES = ("return", "success_rate", "contact_rate", "positional_displacement", "angular_displacement")
-MOVED = 0.02  # metres from its start, beyond which an object counts as moved
 FILMED = 5  # episodes in a GIF
-
-
-def measure(episode: Episode) -> dict[str, float]:
-    """The paper's measures of one episode: the share of steps with contact, and the objects' paths in m and rad."""
-    turns = (episode["orientation"][1:] * episode["orientation"][:-1]).sum(2)  # the cosines of half their angles
-    return {
-        "return": float(episode["reward"].sum()),
-        "success_rate": float(episode["success"].any()),
-        "contact_rate": float(episode["contact"][1:].mean()),
-        "positional_displacement": float(np.linalg.norm(np.diff(episode["position"], axis=0), axis=2).sum()),
-        "angular_displacement": float(2 * np.arccos(np.abs(turns).clip(max=1)).sum()),
-    }
 
 
 @contextlib.contextmanager
@@ -806,15 +792,6 @@ def predict_masks(agent: Agent, episode: Episode) -> np.ndarray:
     return torch.cat([agent.model.decoder(some)[0].argmax(1) for some in states[:, 0].split(64)]).cpu().numpy()
 
 
-def count_overlap(guess: np.ndarray, episode: Episode) -> np.ndarray:
-    """Pixels in the intersection and in the union of the masks: a row for unmoved objects, and one for moved."""
-    moved = np.linalg.norm(episode["position"] - episode["position"][0], axis=2) > MOVED  # (T, objects)
-    slots = 1 + np.arange(moved.shape[1])[:, None, None]
-    ours, true = guess[:, None] == slots, episode["masks"][:, None] == slots
-    pixels = np.stack([(ours & true).sum((2, 3)), (ours | true).sum((2, 3))], 2)
-    return np.stack([pixels[~moved].sum(0), pixels[moved].sum(0)])
-
-
 def beside_masks(frames: np.ndarray, masks: np.ndarray) -> np.ndarray:
     """Each frame, and on its right the same with the predicted objects in colour."""
     colours = np.array([(0, 0, 0), (230, 97, 0), (0, 114, 178), (0, 158, 115), (204, 121, 167)], np.uint8)
@@ -823,15 +800,15 @@ def beside_masks(frames: np.ndarray, masks: np.ndarray) -> np.ndarray:
 
 
 def evaluate(agent: Agent, pair: ActorCritic | None, robot: Robot, episodes: int, gif: Path | None = None) -> Record:
-    """Play unseen episodes: the means of `measure`, and the IoU of the masks that the model predicts along the way."""
+    """Play unseen episodes: their mean measures, and the IoU of the masks that the model predicts in them."""
     rows, overlap, reel = [], np.zeros((2, 2)), []
     for number in range(episodes):
         seed = hunter_env.evaluation_seed(agent.args.seed, number)
         with aside(int(hunter_env.fingerprint(seed), 16)):  # torch keeps only a seed's low bits
             episode, _ = robot.play(Player(agent, pair), seed)
             guess = predict_masks(agent, episode)
-        rows.append(measure(episode))
-        overlap += count_overlap(guess, episode)
+        rows.append(robot.measure(episode))
+        overlap += robot.count_overlap(guess, episode)
         if gif and number < FILMED:
             reel += list(beside_masks(episode["frame"], guess)[: hunter_env.LONGEST_FILM])
     if gif:
@@ -842,7 +819,7 @@ def evaluate(agent: Agent, pair: ActorCritic | None, robot: Robot, episodes: int
         "return_mean": float(returns.mean()),
         "return_se": float(returns.std(ddof=1) / episodes**0.5) if episodes > 1 else None,
         "episodes": episodes,
-        **{name: float(np.mean([row[name] for row in rows])) for name in MEASURES[1:]},
+        **{name: float(np.mean([row[name] for row in rows])) for name in robot.MEASURES[1:]},
         "iou": dict(zip(("unmoved", "moved"), ious, strict=True)),
     }
 
@@ -867,7 +844,7 @@ def record(run: "Run", learner: Learner, robot: Robot, step: int, measures: dict
     """After each episode: keep its measures, evaluate if it is time to, then log and save."""
     args, agent = run.args, learner.agent
     points = hunter_env.Episodes.CURVE_POINTS
-    bins = run.kept.setdefault("bins", torch.zeros(points, 1 + len(MEASURES), dtype=torch.float64))
+    bins = run.kept.setdefault("bins", torch.zeros(points, 1 + len(robot.MEASURES), dtype=torch.float64))
     if measures:  # an episode that the end of a phase cut short has none
         bins[(step - 1) * points // run.total] += torch.tensor([1, *measures.values()])  # episodes, and summed measures
 
@@ -882,9 +859,9 @@ def record(run: "Run", learner: Learner, robot: Robot, step: int, measures: dict
 
 def conclude(run: "Run", agent: Agent, robot: Robot) -> Record:
     args, bins = run.args, run.kept["bins"].tolist()
-    curves: dict[str, list[list[float]]] = {name: [] for name in MEASURES}
+    curves: dict[str, list[list[float]]] = {name: [] for name in robot.MEASURES}
     for index, (episodes, *sums) in enumerate(bins):
-        for name, total in zip(MEASURES, sums, strict=True):
+        for name, total in zip(robot.MEASURES, sums, strict=True):
             if episodes:
                 curves[name].append([math.ceil((index + 1) * run.total / len(bins)), float(f"{total / episodes:.4g}")])
     findings = run.identity | {

@@ -22,6 +22,7 @@ os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # or a task that uses pyga
 FETCH_PUSH = "gymnasium_robotics:FetchPush-v4"
 FRAME = hunter_env.FRAME_SHAPE[0]
 MOST_OBJECTS = 32
+MOVED = 0.02  # metres from its start, beyond which an object counts as moved
 SIDES = {"left": (0, 1), "ahead": (1, 0), "right": (0, -1), "behind": (-1, 0)}  # as the robot sees them
 Episode = dict[str, np.ndarray]  # each of `Robot.look`'s fields, with `action`, `reward`, `success` and `first`
 
@@ -85,6 +86,8 @@ def make_robot(args: Any) -> "Robot":
 
 class Robot:
     """A Gymnasium task in MuJoCo, as the agent meets it. Whatever can move and is no object counts as the robot."""
+
+    MEASURES = ("return", "success_rate", "contact_rate", "positional_displacement", "angular_displacement")
 
     def __init__(self, args: Any, env: gym.Env) -> None:
         self.args, self.mujoco, self.env = args, import_mujoco(), env
@@ -223,6 +226,27 @@ class Robot:
             reward, success, done = self.step(action)
             steps.append(self.look() | {"action": action, "reward": reward, "success": success, "first": False})
         return {name: np.stack([step[name] for step in steps]) for name in steps[0]}, done
+
+    @staticmethod
+    def measure(episode: Episode) -> dict[str, float]:
+        """The paper's measures of one episode: the share of steps with contact, and the objects' paths in m and rad."""
+        turns = (episode["orientation"][1:] * episode["orientation"][:-1]).sum(2)  # the cosines of half their angles
+        return {
+            "return": float(episode["reward"].sum()),
+            "success_rate": float(episode["success"].any()),
+            "contact_rate": float(episode["contact"][1:].mean()),
+            "positional_displacement": float(np.linalg.norm(np.diff(episode["position"], axis=0), axis=2).sum()),
+            "angular_displacement": float(2 * np.arccos(np.abs(turns).clip(max=1)).sum()),
+        }
+
+    @staticmethod
+    def count_overlap(guess: np.ndarray, episode: Episode) -> np.ndarray:
+        """Pixels in the intersection and in the union of the masks: a row for unmoved objects, and one for moved."""
+        moved = np.linalg.norm(episode["position"] - episode["position"][0], axis=2) > MOVED  # (T, objects)
+        slots = 1 + np.arange(moved.shape[1])[:, None, None]
+        ours, true = guess[:, None] == slots, episode["masks"][:, None] == slots
+        pixels = np.stack([(ours & true).sum((2, 3)), (ours | true).sum((2, 3))], 2)
+        return np.stack([pixels[~moved].sum(0), pixels[moved].sum(0)])
 
     def close_renderer(self) -> None:
         if self.renderer:

@@ -18,6 +18,7 @@ import focus_continuous as focus
 import hunter_env
 import ocarl_report
 from helpers import TINY_ROBOT, checkpoint, crash, curves, refusal, result, same
+from ocarl_games.robot import Robot
 
 SHAPES = focus.Shapes(action=4, q=10, slots=3)
 PUSHER = "--env-id Pusher-v5 --objects object --camera-distance 2"
@@ -183,9 +184,9 @@ def test_the_measures_equal_a_hand_calculation():
         "orientation": np.array([[[1, 0, 0, 0]], [quarter_turn], [np.negative(quarter_turn)]]),  # -q is q's rotation
         "masks": np.array([[[1, 0, 0]], [[0, 1, 1]], [[1, 0, 0]]]),
     }
-    measures = focus.measure(episode)
-    assert tuple(measures) == focus.MEASURES and list(measures.values()) == pytest.approx([1, 1, 0.5, 1, math.pi / 2])
-    assert focus.count_overlap(np.array([[[1, 1, 0]]] * 3), episode).tolist() == [[2, 4], [1, 3]]
+    measures = Robot.measure(episode)
+    assert tuple(measures) == Robot.MEASURES and list(measures.values()) == pytest.approx([1, 1, 0.5, 1, math.pi / 2])
+    assert Robot.count_overlap(np.array([[[1, 1, 0]]] * 3), episode).tolist() == [[2, 4], [1, 3]]
 
 
 # -------------------------------------------------------------------------------------------------------- The simulator
@@ -196,9 +197,9 @@ def test_only_pushing_the_cube_counts_as_contact_moves_its_mask_and_pays():
     with robot_of() as robot:
         idle, _ = robot.play(through((-0.05, 0, -0.01)), seed=1)  # the gripper drags along the table
         pushing, _ = robot.play(through((0, -0.07, 0), (0.08, -0.07, 0), (0.08, 0.09, 0)), seed=1)
-    assert focus.measure(idle)["contact_rate"] == focus.measure(idle)["return"] == 0
-    assert focus.measure(idle)["positional_displacement"] < 0.005
-    assert focus.measure(pushing)["contact_rate"] > 0.05 and set(pushing["reward"]) == {0, 1}
+    assert Robot.measure(idle)["contact_rate"] == Robot.measure(idle)["return"] == 0
+    assert Robot.measure(idle)["positional_displacement"] < 0.005
+    assert Robot.measure(pushing)["contact_rate"] > 0.05 and set(pushing["reward"]) == {0, 1}
     assert len(pushing["frame"]) == 51 and 30 < (idle["masks"][0] == 1).sum() < 80
     assert pushing["frame"][-1][pushing["masks"][-1] == 1].max() < 100  # the cube is dark, and the table white
     before, after = (np.nonzero(pushing["masks"][t])[1].mean() for t in (0, -1))
@@ -348,7 +349,7 @@ def test_without_a_way_to_draw_it_says_so_in_one_line():
 def test_a_scene_that_each_reset_builds_anew_is_followed_and_the_task_says_what_success_is():
     with robot_of("--env-id odd_robots:Rebuilt-v0 --objects block") as robot:
         episodes = [robot.play(lambda *_: np.zeros(1), seed)[0] for seed in range(4)]
-    for measures in map(focus.measure, episodes):
+    for measures in map(Robot.measure, episodes):
         assert measures["positional_displacement"] == pytest.approx(0.04)
         assert measures["success_rate"] == 1 and measures["return"] == -4
     assert len({x["frame"][0][x["masks"][0] == 1].mean(0).argmax() for x in episodes}) > 1
