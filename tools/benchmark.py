@@ -202,7 +202,7 @@ def main(experiments: str, *words: str) -> int:
         f"  tasks:   {' '.join(options.tasks)}",
         f"  seeds:   {' '.join(map(str, options.seeds))}",
         f"{len(todo)} to run and {planner.finished} finished; {slots} at a time.",
-        f"Estimate: {hours} h {minutes} min, roughly, at the speed of one CPU core for each run.",
+        f"Estimate: {hours} h {minutes} min on typical CPU cores. As the runs go on, the time left is measured here.",
     ]
     print("\n".join(lines), file=sys.stderr)
     if options.dry_run:
