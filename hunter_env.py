@@ -798,5 +798,6 @@ def _lay_out(panels: dict[str, np.ndarray], legend: Sequence[tuple[str, Any]]) -
 
 def save_gif(frames: Sequence[np.ndarray], path: str | Path, scale: int = 4) -> None:
     images = [Image.fromarray(frame.repeat(scale, 0).repeat(scale, 1)) for frame in frames]
+    images = [image.quantize(method=Image.Quantize.MAXCOVERAGE) for image in images]  # keeps rare colours
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     images[0].save(path, format="GIF", save_all=True, append_images=images[1:], duration=200, loop=0)

@@ -113,3 +113,16 @@ def test_the_view_lights_the_cell_to_which_the_hunter_attends():
     (picture,) = hunter_env.draw_view("Hunter-Z1C1", frames, attention, category, ["background", "thing"])
     _, red, lit = (picture[16:208, x : x + 192, 0].reshape(8, 24, 8, 24).mean((1, 3)) for x in (4, 204, 404))
     assert (red.argmax(), lit.argmax()) == (10, 61)
+
+
+def test_a_film_keeps_the_colour_of_a_rare_category(tmp_path):
+    env = hunter_env.HunterEnv("Hunter-Z4C4-v0")
+    frames, categories = zip(*[(env.reset(seed=seed)[0], env.grid.flatten()) for seed in range(4)], strict=True)
+    attention = np.random.default_rng(0).dirichlet(np.full(64, 0.3), (4, 4, 64))
+    names = hunter_env.HUNTER_KINDS
+    pictures = hunter_env.draw_view("Hunter-Z4C4-v0", np.array(frames), attention, np.array(categories), names)
+    hunter_env.save_gif(pictures, tmp_path / "view.gif", scale=1)
+    with Image.open(tmp_path / "view.gif") as film:
+        for index, picture in enumerate(pictures):
+            film.seek(index)
+            assert np.abs(np.array(film.convert("RGB"), int) - picture).max() < 24
