@@ -1,11 +1,15 @@
 """tools/small_objects.py scores what it says it does."""
 
+import functools
 import json
+import re
 import runpy
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tyro
 
 from helpers import ROOT
 
@@ -30,3 +34,10 @@ def test_a_short_training_finds_the_largest_square_and_not_the_smallest():
     tool["main"]("Squares", "--train-steps 300 --num-categories 2", num_frames=500, out=Path("found.json"))
     found = json.loads(Path("found.json").read_text())["recall"]
     assert found["side 4"] > 0.8 and found["side 0.5"] < 0.2
+
+
+@pytest.mark.parametrize("page", ["docs/your-own-game.md", "tools/small_objects.py"])
+def test_the_command_that_is_shown_parses(page):
+    (words,) = re.findall(r"python tools/small_objects\.py(.*)", (ROOT / page).read_text())
+    call = tyro.cli(functools.wraps(tool["main"])(lambda *args, **named: named), args=shlex.split(words))
+    assert call["flags"].startswith("--object-size 4")

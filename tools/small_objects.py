@@ -1,6 +1,6 @@
 """How small an object the detector finds: trains one on a game's frames, and scores it on unseen ones.
 
-pip install ale-py==0.12.1 && python tools/small_objects.py Freeway --pictures saturated --flags "--object-size 4"
+pip install ale-py==0.12.1 && python tools/small_objects.py Freeway --pictures saturated --flags="--object-size 4"
 """
 
 import json
