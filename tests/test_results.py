@@ -199,3 +199,9 @@ def test_the_readmes_experiment_is_the_shipped_agents():
     assert whole["weights_id"] == part["weights_id"] == results("skeletons/shipped")[0]["weights_id"] == shipped
     before, after = (run["eval"][Z4C4]["return_mean"] for run in (whole, part))
     assert f"falls from {before:.1f} to {after:.1f}:" in (ROOT / "README.md").read_text()
+
+
+def test_a_report_of_the_shipped_agent_alone_has_it_on_its_preset():
+    ocarl_report.main([str(ROOT / "results/shipped/all-modules"), "--out", "report"])
+    text = Path("report/report.md").read_text()
+    assert "| OCARL, shipped | Z1C1 | Z4C4 |" in text and "depart" not in text
