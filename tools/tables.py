@@ -265,6 +265,8 @@ def other_games() -> Rows:
             runs = [run for run in results(pattern) if run["script"] == script]
             if runs:
                 yield game, METHODS[script], summary(x["return_mean"] for run in runs for x in run["eval"].values())
+        ours = results(f"{pattern}ocarl_ppo__*")
+        yield game, "*random*", summary(x["random"] for run in ours for x in run["references"].values())
 
 
 def small_objects() -> Rows:
