@@ -562,9 +562,10 @@ def describe(section: Section) -> None:
         for run in section.runs
         if (x := run.get("hardware"))
     }
-    count = sum(not run.question for run in section.runs)
+    trained = sum(not run.question for run in section.runs)
+    size = f"Runs: {trained}" if trained else f"Evaluations: {len(section.runs)}"
     hardware = "; ".join(sorted(machines)) or "not recorded"
-    section.text(f"Runs: {count}. Seeds: {', '.join(map(str, seeds))}. Hardware: {hardware}.")
+    section.text(f"{size}. Seeds: {', '.join(map(str, seeds))}. Hardware: {hardware}.")
     for label, runs in group(section.runs).items():
         if count := sum(bool(run.get("never_rewarded")) for run in runs):
             section.text(plain(f"{count} run(s) of {label} never saw a reward in training."))

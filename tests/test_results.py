@@ -205,3 +205,4 @@ def test_a_report_of_the_shipped_agent_alone_has_it_on_its_preset():
     ocarl_report.main([str(ROOT / "results/shipped/all-modules"), "--out", "report"])
     text = Path("report/report.md").read_text()
     assert "| OCARL, shipped | Z1C1 | Z4C4 |" in text and "depart" not in text
+    assert "Evaluations: 1. Seeds: 1." in text
