@@ -107,6 +107,14 @@ def claims() -> Rows:
         yield claim, *(in_short(column[claim]) for column in judged)
 
 
+def parts() -> Rows:
+    evidence = {preset: rules.Evidence(published(preset), references(Z4C4)) for preset in ("impala", "quick")}
+    columns = [(preset, task) for preset in evidence for task in rules.MIXED_TASKS]
+    yield "On Z4C4", *(f"`{preset}`, from {short(task)}" for preset, task in columns)
+    for name in ("OCARL", "OCARL without OCAP", "OCARL without OCMR", "RRL"):
+        yield name, *(summary(evidence[preset].final(name, task, Z4C4), seeds=False) for preset, task in columns)
+
+
 def dropped() -> Rows:
     columns = [rules.Evidence(published(preset), references(Z4C4)) for preset in ("impala", "quick")]
     yield "On Z1C1", "`impala`", "`quick`"
@@ -298,6 +306,7 @@ def speed() -> Rows:
 ALL_TABLES = (
     headline,
     claims,
+    parts,
     dropped,
     other_settings,
     modules,
