@@ -1389,6 +1389,7 @@ class Run:
         lines = [f"    {name}: {value!r}" for name, value in asdict(args).items()]  # indented: shown as typed
         self.writer.add_text("hyperparameters", "\n".join(lines), self.step)
         self.began = time.monotonic() - self.seconds
+        self.first_step, self.first_seconds = self.step, self.seconds  # a resumed run may be on another machine
         print(f"{'Resuming' if self.step else 'Training'} at step {self.step:,} in {self.folder}", flush=True)
 
     def advance(self, step: int, scalars: dict[str, float]) -> None:
@@ -1397,7 +1398,7 @@ class Run:
             raise SystemExit("a loss is not finite: begin again with a lower --learning-rate and a new --run-dir")
         is_due = step == self.total or step // self.args.save_every > self.step // self.args.save_every
         self.step, self.seconds = step, time.monotonic() - self.began
-        speed = step / self.seconds
+        speed = (step - self.first_step) / (self.seconds - self.first_seconds)
         self.unlogged[step] = scalars | {"charts/SPS": speed}
         if is_due or self.seconds > self.saved_at + SAVE_SECONDS:
             self.save()

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import cnn_ppo
@@ -103,6 +104,16 @@ def test_a_resumed_run_is_bit_identical(script, monkeypatch):
         crash(script, f"{TINY} {flags}", at, monkeypatch)
     tiny(script, flags)
     assert_same_run("run", "whole")
+
+
+@pytest.mark.slow
+def test_a_resumed_runs_time_left_follows_its_present_speed(monkeypatch, capsys):
+    flags = "--total-timesteps 96 --save-every 32"
+    crash(cnn_ppo, f"{TINY} {flags}", 32, monkeypatch)
+    torch.save(checkpoint() | {"seconds": 1e9}, "run/checkpoint.pt")  # it began on a very slow machine
+    outcome = tiny(cnn_ppo, flags)
+    assert re.search(r"step 64 of 96: .* steps/s, 0:\d\d:\d\d left", capsys.readouterr().out)
+    assert outcome["steps_per_second"] < 1e-6  # the result counts the whole run
 
 
 @pytest.mark.slow
