@@ -136,6 +136,8 @@ def other_settings() -> Rows:
     ]
     for pattern, flags in {"ent1": "--ent-coef 0.01", "lr5e-4-ent2": "--ent-coef 0.02 --learning-rate 5e-4"}.items():
         rows.append((f"--preset impala {flags} --seed 11", results(f"search/*__impala-{pattern}")))
+    with_soap = "--preset quick --optimizer soap --total-timesteps 460800 --ent-coef 0.05"
+    rows.append((f"{with_soap} --drop-prob 1 --seed 11", results("search/*__drop-1")))
     for run in results("paper/*"):
         rows.append((f"--total-timesteps {run['steps']}" + " --bfloat16" * run["args"].get("bfloat16", False), [run]))
     for flags, runs in rows:
