@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import operator
 import re
 import runpy
@@ -121,6 +122,16 @@ def test_a_study_of_one_flag_has_three_seeds_a_value(script, folder, flag):
     for run in results(f"{folder}/*__{script.SCRIPT}__*"):
         seeds.setdefault(run["args"][flag], []).append(run["args"]["seed"])
     assert all(found == [1, 2, 3] for found in seeds.values())
+
+
+def test_the_runs_with_soap_are_those_of_the_command_in_the_docs():
+    page = (ROOT / "docs/results.md").read_text()
+    ((last_seed, steps, flags),) = re.findall(r"--seeds 1-(\d+) --steps (\d+) -- (--optimizer soap.*)", page)
+    for script, task in itertools.product((ocarl_ppo, rrl_ppo), tables["TASKS"]):
+        runs = results(f"soap/{task}__{script.SCRIPT}__*")
+        assert sorted(run["args"]["seed"] for run in runs) == list(range(1, int(last_seed) + 1))
+        asked = script.parse_args(f"--preset quick --env-id {task} --total-timesteps {steps} {flags}".split())
+        assert {name for run in runs for name in script.changes(script.stored_args(run), asked)} == {"seed"}
 
 
 def test_the_published_paper_runs_used_todays_defaults():

@@ -26,6 +26,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TASKS = MIX_1, Z1C1, MIX_4, Z4C4 = tuple(f"Hunter-{x}-v0" for x in ("Z1C0-Z0C1", "Z1C1", "Z4C0-Z0C4", "Z4C4"))
 SCRIPTS = OCARL, RRL, SMORL, CNN = "ocarl_ppo", "rrl_ppo", "smorl_ppo", "cnn_ppo"
 FOLDERS = {"paper": ["paper"], "impala": ["impala"], "quick": ["quick", "ablations"]}  # of each preset's runs
+HEADLINE = {short(task): (task, task) for task in (Z1C1, Z4C4)}  # a column's title -> trained on, tested on
+HEADLINE |= {f"{short(task)} → Z4C4": (task, Z4C4) for task in (Z1C1, MIX_1, MIX_4)}
 Z4C0, Z0C4 = rules.ALONE.values()
 PAPER_MODULES = {(Z4C0, None): "8.27", (Z4C0, "zombie"): "1.17", (Z4C0, "hunter"): "-"}  # Table 2
 PAPER_MODULES |= {(Z0C4, None): "8.29", (Z0C4, "cow"): "4.90", (Z0C4, "hunter"): "-"}
@@ -66,13 +68,12 @@ def published(preset: str) -> list[ocarl_report.Run]:
 
 
 def headline() -> Rows:
-    columns = [(Z1C1, Z1C1), (Z4C4, Z4C4), *((task, Z4C4) for task in (Z1C1, MIX_1, MIX_4))]
+    columns = HEADLINE.values()
     crafter = {
         name: summary((run.get("crafter", "all", "score") for run in runs), seeds=False)
         for name, runs in ocarl_report.group(crafter_runs()).items()
     }
-    titles = (short(task) if task == test else f"{short(task)} → Z4C4" for task, test in columns)
-    yield "Preset", "Method", *titles, "Crafter"
+    yield "Preset", "Method", *HEADLINE, "Crafter"
     for preset, scores in (("impala", {}), ("quick", crafter)):
         evidence = rules.Evidence(published(preset), references(Z4C4))
         for name in (METHODS[script] for script in SCRIPTS):
@@ -122,6 +123,19 @@ def dropped() -> Rows:
         yield name, *(summary(evidence.final(name, Z1C1), seeds=False) for evidence in columns)
 
 
+def with_soap() -> Rows:
+    runs = results("soap/*")
+    yield "Method", "Seeds", *HEADLINE
+    for script in SCRIPTS:
+        own = [run for run in runs if run["script"] == script]
+        cells = (
+            summary((run["eval"][test]["return_mean"] for run in own if run["args"]["env_id"] == task), seeds=False)
+            for task, test in HEADLINE.values()
+        )
+        if own:
+            yield METHODS[script], len({run["args"]["seed"] for run in own}), *cells
+
+
 def other_settings() -> Rows:
     yield "Method", "Trained on", "Flags", "Seeds", "Its own task", "Z4C4", "Shots"
     studies = {
@@ -136,8 +150,8 @@ def other_settings() -> Rows:
     ]
     for pattern, flags in {"ent1": "--ent-coef 0.01", "lr5e-4-ent2": "--ent-coef 0.02 --learning-rate 5e-4"}.items():
         rows.append((f"--preset impala {flags} --seed 11", results(f"search/*__impala-{pattern}")))
-    with_soap = "--preset quick --optimizer soap --total-timesteps 460800 --ent-coef 0.05"
-    rows.append((f"{with_soap} --drop-prob 1 --seed 11", results("search/*__drop-1")))
+    soap = "--preset quick --optimizer soap --total-timesteps 460800 --ent-coef 0.05"
+    rows.append((f"{soap} --drop-prob 1 --seed 11", results("search/*__drop-1")))
     for run in results("paper/*"):
         rows.append((f"--total-timesteps {run['steps']}" + " --bfloat16" * run["args"].get("bfloat16", False), [run]))
     for flags, runs in rows:
@@ -310,6 +324,7 @@ ALL_TABLES = (
     claims,
     parts,
     dropped,
+    with_soap,
     other_settings,
     modules,
     skeletons,
