@@ -14,6 +14,7 @@ question() { list+="question $*"$'\n'; }
 sequel() { list+="sequel $*"$'\n'; }
 
 simple_tasks=Z1C0-Z0C1,Z1C1,Z4C0-Z0C4
+mixed_tasks=Z1C0-Z0C1,Z4C0-Z0C4
 
 comparison() { # Fig. 3 and 5, and Table 1
   method ocarl all ocarl_ppo.py
@@ -44,16 +45,16 @@ random_play() { method random all tools/random_play.py; }
 
 suite quick quick 1-6 $simple_tasks,Z4C4 --methods ocarl,rrl,smorl,cnn
 comparison
-ablations $simple_tasks Z4C4
+ablations $mixed_tasks all
 random_play
 
 suite ablations quick 1-3 $simple_tasks,Z4C4 --methods ocarl,no-ocap,no-ocmr,drop,modules --shares quick
 comparison
-ablations $simple_tasks Z4C4
+ablations $mixed_tasks all
 
 suite impala impala 1-4 $simple_tasks,Z4C4
 comparison
-ablations Z1C0-Z0C1,Z4C0-Z0C4 all
+ablations $mixed_tasks all
 
 suite paper paper 1-12 $simple_tasks,Z4C4
 comparison
