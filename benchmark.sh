@@ -48,7 +48,7 @@ comparison
 ablations $mixed_tasks all
 random_play
 
-suite ablations quick 1-3 $simple_tasks,Z4C4 --methods ocarl,no-ocap,no-ocmr,drop,modules --shares quick
+suite ablations quick 1-6 $simple_tasks,Z4C4 --methods ocarl,no-ocap,no-ocmr,drop,modules --shares quick
 comparison
 ablations $mixed_tasks all
 
