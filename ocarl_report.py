@@ -144,8 +144,6 @@ class Run:
     def preset(self) -> dict[str, Any]:
         """The settings of its preset when it began. The first results do not say."""
         values = self.args.get("preset_values")
-        if values and self.args.get("pretrained") is True:  # the preset took its values from the shipped agent's run
-            values = {name: self.args[name] for name in values}
         return {} if values is None else (self.get("defaults") or {}) | values
 
     def departures(self) -> list[str]:

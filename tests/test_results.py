@@ -15,14 +15,12 @@ import pytest
 import hunter_env
 import ocarl_ppo
 import ocarl_report
-import rrl_ppo
 from helpers import ROOT, SHIPPED
 from tools import claims, versions
 
 Z4C4 = "Hunter-Z4C4-v0"
-LOW_ENTROPY = "--preset quick --gamma 0.98 --gae-lambda 0.85 --ent-coef 0.02"
 PUBLISHED_WITH = dict.fromkeys(("quick", "ablations", "focus", "robot"), "--preset quick")
-PUBLISHED_WITH |= dict.fromkeys(("minigrid", "minatar"), LOW_ENTROPY)
+PUBLISHED_WITH |= dict.fromkeys(("minigrid", "minatar"), "--preset quick --ent-coef 0.02")
 PUBLISHED_WITH |= {"crafter": "--preset crafter", "impala": "--preset impala"}
 tables = runpy.run_path(ROOT / "tools/tables.py")
 
@@ -32,7 +30,7 @@ def results(pattern):
 
 
 def quick_returns(task, tested_on=None):
-    return [run["eval"][tested_on or task]["return_mean"] for run in results(f"quick/{task}__ocarl_ppo__?")]
+    return [run["eval"][tested_on or task]["return_mean"] for run in results(f"quick/{task}__ocarl_ppo__*")]
 
 
 @pytest.mark.slow
@@ -59,14 +57,12 @@ def test_the_quick_preset_solves_z1c1():
     assert mean(quick_returns("Hunter-Z1C1-v0")) >= 6.3
 
 
-MISSED = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="one seed learns late: see Limits in docs/results.md"
-)
+MISSED = pytest.mark.xfail(strict=True, raises=AssertionError, reason="see Limits in docs/results.md")
 
 
 @pytest.mark.parametrize(
     ("task", "least"),
-    [("Z1C0-Z0C1", 8.5), pytest.param("Z1C1", 11, marks=MISSED), ("Z4C0-Z0C4", 6), ("Z4C4", 9)],
+    [pytest.param("Z1C0-Z0C1", 10, marks=MISSED), ("Z1C1", 11.5), ("Z4C0-Z0C4", 9.5), ("Z4C4", 11)],
 )
 def test_the_quick_preset_reaches_its_return_on_z4c4(task, least):
     assert mean(quick_returns(f"Hunter-{task}-v0", Z4C4)) >= least
@@ -96,42 +92,23 @@ def test_the_published_runs_used_todays_preset(folder):
         if run["kind"] == "reference":
             continue
         script = importlib.import_module(run["script"])
-        flags = PUBLISHED_WITH[folder].split()
-        if script is rrl_ppo and PUBLISHED_WITH[folder] == LOW_ENTROPY:
-            flags += ["--learning-rate", "5e-4"]
-        changed = script.changes(script.stored_args(run), script.parse_args(flags))
+        changed = script.changes(script.stored_args(run), script.parse_args(PUBLISHED_WITH[folder].split()))
         variants = {"detector", "method", "explore", "ocap", "ocmr", "drop_prob"}
         if run["args"].get("method") in ocarl_report.NO_EXPLORER:
             variants |= set(ocarl_report.EXPLORING)
         assert set(changed) <= {"env_id", "seed", "total_timesteps", *variants}
 
 
-@pytest.mark.parametrize("script", [ocarl_ppo, rrl_ppo], ids=lambda script: script.SCRIPT)
-@pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef"), ("longer", "total_timesteps")])
-def test_a_study_of_one_flag_changes_that_alone(script, folder, flag):
-    for run in results(f"{folder}/*__{script.SCRIPT}__*"):
-        args = script.stored_args(run)
-        preset = script.parse_args(["--preset", "quick", "--env-id", args.env_id, "--seed", str(args.seed)])
-        assert set(script.changes(args, preset)) == {flag}
-
-
-@pytest.mark.parametrize("script", [ocarl_ppo, rrl_ppo], ids=lambda script: script.SCRIPT)
-@pytest.mark.parametrize(("folder", "flag"), [("entropy", "ent_coef"), ("longer", "total_timesteps")])
-def test_a_study_of_one_flag_has_three_seeds_a_value(script, folder, flag):
-    seeds = {}
-    for run in results(f"{folder}/*__{script.SCRIPT}__*"):
-        seeds.setdefault(run["args"][flag], []).append(run["args"]["seed"])
-    assert all(found == [1, 2, 3] for found in seeds.values())
-
-
-def test_the_runs_with_soap_are_those_of_the_command_in_the_docs():
-    page = (ROOT / "docs/results.md").read_text()
-    ((last_seed, steps, flags),) = re.findall(r"--seeds 1-(\d+) --steps (\d+) -- (--optimizer soap.*)", page)
-    for script, task in itertools.product((ocarl_ppo, rrl_ppo), tables["TASKS"]):
-        runs = results(f"soap/{task}__{script.SCRIPT}__*")
-        assert sorted(run["args"]["seed"] for run in runs) == list(range(1, int(last_seed) + 1))
-        asked = script.parse_args(f"--preset quick --env-id {task} --total-timesteps {steps} {flags}".split())
-        assert {name for run in runs for name in script.changes(script.stored_args(run), asked)} == {"seed"}
+@pytest.mark.parametrize("name", tables["SCRIPTS"])
+def test_every_method_had_the_search_that_the_docs_describe(name):
+    script = importlib.import_module(name)
+    (earlier,) = re.findall(r"The rates were tried with `(.*?)`", (ROOT / "docs/results.md").read_text())
+    tried = {f"lr{rate}": f"{earlier} --learning-rate {rate}" for rate in ("5e-4", "1e-3", "2e-3")}
+    tried |= {f"ent{bonus}": f"--ent-coef {bonus}" for bonus in (0.03, 0.11)}
+    for (variant, flags), seed in itertools.product(tried.items(), (11, 12)):
+        (run,) = results(f"search/*__{name}__{seed}__{variant}")
+        asked = script.parse_args(f"--preset quick --env-id Hunter-Z4C0-Z0C4-v0 --seed {seed} {flags}".split())
+        assert not script.changes(script.stored_args(run), asked)
 
 
 def test_the_published_paper_runs_used_todays_defaults():

@@ -123,49 +123,27 @@ def dropped() -> Rows:
         yield name, *(summary(evidence.final(name, Z1C1), seeds=False) for evidence in columns)
 
 
-def with_soap() -> Rows:
-    runs = results("soap/*")
-    yield "Method", "Seeds", *HEADLINE
+def search() -> Rows:
+    """The quick preset's, with a column for each value tried."""
+    columns = {f"Rate {rate}": f"lr{rate}" for rate in ("5e-4", "1e-3", "2e-3")}
+    columns |= {f"Entropy {bonus}": f"ent{bonus}" for bonus in (0.03, 0.11)}
+    yield "On Z4C4, seeds 11 and 12", *columns
     for script in SCRIPTS:
-        own = [run for run in runs if run["script"] == script]
-        cells = (
-            summary((run["eval"][test]["return_mean"] for run in own if run["args"]["env_id"] == task), seeds=False)
-            for task, test in HEADLINE.values()
-        )
-        if own:
-            yield METHODS[script], len({run["args"]["seed"] for run in own}), *cells
+        cells = (results(f"search/{MIX_4}__{script}__*__{variant}") for variant in columns.values())
+        yield METHODS[script], *(", ".join(f"{run['eval'][Z4C4]['return_mean']:.1f}" for run in x) for x in cells)
 
 
 def other_settings() -> Rows:
-    yield "Method", "Trained on", "Flags", "Seeds", "Its own task", "Z4C4", "Shots"
-    studies = {
-        "entropy/*__ent0.01": "--preset quick --ent-coef 0.01",
-        "entropy/*__ent0.12": "--preset quick --ent-coef 0.12",
-    }
-    studies["longer/*"] = "--preset quick --total-timesteps 2e6"
-    rows = [
-        (flags, [run for run in results(x) if run["script"] == script])
-        for x, flags in studies.items()
-        for script in (OCARL, RRL)
-    ]
+    yield "Method", "Trained on", "Flags", "Its own task", "Z4C4", "Shots"
+    rows = []
     for pattern, flags in {"ent1": "--ent-coef 0.01", "lr5e-4-ent2": "--ent-coef 0.02 --learning-rate 5e-4"}.items():
-        rows.append((f"--preset impala {flags} --seed 11", results(f"search/*__impala-{pattern}")))
-    soap = "--preset quick --optimizer soap --total-timesteps 460800 --ent-coef 0.05"
-    rows.append((f"{soap} --drop-prob 1 --seed 11", results("search/*__drop-1")))
+        rows.append((f"--preset impala {flags} --seed 11", *results(f"search/*__impala-{pattern}")))
     for run in results("paper/*"):
-        rows.append((f"--total-timesteps {run['steps']}" + " --bfloat16" * run["args"].get("bfloat16", False), [run]))
-    for flags, runs in rows:
-        task = runs[0]["args"]["env_id"]
-        scores = (summary((run["eval"][test]["return_mean"] for run in runs), seeds=False) for test in (task, Z4C4))
-        shots = [run["eval"][Z4C4]["shot_rate"] for run in runs if "shot_rate" in run["eval"][Z4C4]]
-        yield (
-            METHODS[runs[0]["script"]],
-            short(task),
-            f"`{flags}`",
-            len(runs),
-            *scores,
-            f"{mean(shots):.0%}" if shots else "-",
-        )
+        rows.append((f"--total-timesteps {run['steps']}" + " --bfloat16" * run["args"].get("bfloat16", False), run))
+    for flags, run in rows:
+        task, shots = run["args"]["env_id"], run["eval"][Z4C4].get("shot_rate")
+        scores = (f"{run['eval'][test]['return_mean']:.2f}" for test in (task, Z4C4))
+        yield METHODS[run["script"]], short(task), f"`{flags}`", *scores, "-" if shots is None else f"{shots:.0%}"
 
 
 def modules() -> Rows:
@@ -324,7 +302,7 @@ ALL_TABLES = (
     claims,
     parts,
     dropped,
-    with_soap,
+    search,
     other_settings,
     modules,
     skeletons,
