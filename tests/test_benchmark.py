@@ -80,7 +80,7 @@ def test_the_default_is_the_quick_comparison_seed_by_seed(commands):
 @pytest.mark.parametrize(
     ("words", "count", "preset", "steps"),
     [
-        ("ablations", 3 * (4 + 6 + 4), "quick", ocarl_ppo.PRESETS["quick"]["total_timesteps"]),
+        ("ablations", 6 * (4 + 4 + 4), "quick", ocarl_ppo.PRESETS["quick"]["total_timesteps"]),
         ("paper --seeds 12", 16 + 6 + 4, "paper", 5_000_000),
         ("crafter", 3 * 6, "crafter", 1_000_000),
         ("crafter --preset quick", 6, "quick", 307_200),

@@ -189,8 +189,9 @@ def test_the_readmes_experiment_is_the_shipped_agents():
     assert f"falls from {before:.1f} to {after:.1f}:" in (ROOT / "README.md").read_text()
 
 
-def test_a_report_of_the_shipped_agent_alone_has_it_on_its_preset():
-    ocarl_report.main([str(ROOT / "results/shipped/all-modules"), "--out", "report"])
+@pytest.mark.parametrize("folder", ["results/shipped/all-modules", "tests/fixtures/format1/pretrained"])
+def test_a_report_of_the_shipped_agent_alone_has_it_on_its_preset(folder):
+    ocarl_report.main([str(ROOT / folder), "--out", "report"])
     text = Path("report/report.md").read_text()
     assert "| OCARL, shipped | Z1C1 | Z4C4 |" in text and "depart" not in text
     assert "Evaluations: 1. Seeds: 1." in text
