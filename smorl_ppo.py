@@ -996,6 +996,19 @@ def default_folder(args: Args, base: Args, *words: Any) -> str:
     return "runs/" + "__".join(parts)
 
 
+def find_folder(words: list[str], args: Args, base: Args) -> str:
+    """The hash depends on the preset's values, so a begun run is sought under those that it stored."""
+    name = args.env_id, SCRIPT, args.preset, args.seed
+    for folder in sorted(Path().glob(f"{default_folder(args, args, *name)}*")):
+        with contextlib.suppress(SystemExit):  # another command's run may be damaged
+            values = earlier_run(Args(run_dir=str(folder))).get("args", {}).get("preset_values")
+            if values and values != base.preset_values:
+                then = stored_args({"args": values | {"preset": args.preset}})
+                if Path(default_folder(read_flags(words, then), then, *name)) == folder:
+                    return str(folder)
+    return default_folder(args, base, *name)
+
+
 def over_begun_run(words: list[str], today: Args) -> Args:
     """Once a run has begun, its stored flags are the defaults."""
     earlier = earlier_run(today)
@@ -1030,7 +1043,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if {"-h", "--help"} & set(words):
         show_help(base)
     args = read_flags(words, base)
-    args.run_dir = args.run_dir or default_folder(args, base, args.env_id, SCRIPT, args.preset, args.seed)
+    args.run_dir = args.run_dir or find_folder(words, args, base)
     args = over_begun_run(words, args)
     args.eval_env_ids = hunter_env.evaluation_ids(args.env_id, args.eval_env_ids)
 

@@ -215,7 +215,7 @@ def test_a_script_of_ones_own_runs_again_and_again_until_it_is_edited():
 
 
 def test_table_2_reuses_the_comparisons_run_and_is_asked_again_of_new_weights(commands):
-    words = f"ablations --methods modules --seeds 1 {BRIEFLY}"
+    words = f"ablations --methods modules --tasks Z4C4 --seeds 1 {BRIEFLY}"
     (_, *flags), *questions = commands(words)
     ocarl_ppo.main(flags)
     assert len(questions) == 4 and commands(words) == questions and "/quick/" in flags[-1]

@@ -143,7 +143,7 @@ def test_a_result_records_every_task_in_its_ancestry():
 
 
 def test_weights_that_were_never_trained_are_no_source():
-    refusal(cnn_ppo, f"{TINY} --learning-rate 1e9 --run-dir diverged")
+    refusal(cnn_ppo, f"{TINY} --learning-rate 1e9 --update-epochs 2 --run-dir diverged")
     assert "no checkpoint" in refusal(cnn_ppo, f"{TINY} --init-from diverged")
     torch.save(torch.load(AGENT) | {"step": 0}, "early.pt")
     assert "step 0" in refusal(ocarl_ppo, f"{TINY} --init-from early.pt")

@@ -53,11 +53,24 @@ def test_a_begun_runs_settings_are_the_defaults_and_a_flag_that_contradicts_them
     assert "began with --gae-lambda 0.7" in refusal(cnn_ppo, f"{TINY} --gae-lambda 0.9")
 
 
-def test_the_same_command_finds_its_folder_after_the_preset_has_changed(monkeypatch):
-    began = cnn_ppo.train(cnn_ppo.parse_args(ANYWHERE.split()))
+@pytest.mark.parametrize(
+    "flag", ["", "--gamma 0.5", f"--gamma {cnn_ppo.PRESETS['quick']['gamma']}"], ids=["none", "new value", "old value"]
+)
+def test_the_same_command_finds_its_folder_after_the_preset_has_changed(flag, monkeypatch):
+    words = f"{ANYWHERE} {flag}".split()
+    began = cnn_ppo.train(cnn_ppo.parse_args(words))
     retune(cnn_ppo, monkeypatch, gamma=0.5, ent_coef=0.3)
-    assert cnn_ppo.train(cnn_ppo.parse_args(ANYWHERE.split())) == began
+    assert cnn_ppo.train(cnn_ppo.parse_args(words)) == began
     assert len(list(Path("runs").iterdir())) == 1
+    assert cnn_ppo.parse_args([*words, "--gamma", "0.7"]).ent_coef == 0.3  # another command is a new run
+
+
+def test_a_damaged_run_stops_its_own_command_alone():
+    folder = Path(cnn_ppo.parse_args(ANYWHERE.split()).run_dir)
+    folder.mkdir(parents=True)
+    (folder / "checkpoint.pt").write_text("cut short")
+    assert "damaged" in refusal(cnn_ppo, ANYWHERE)
+    assert Path(cnn_ppo.parse_args(f"{ANYWHERE} --gamma 0.7".split()).run_dir) != folder
 
 
 def test_a_checkpoint_that_does_not_record_its_preset_keeps_it_too(monkeypatch):

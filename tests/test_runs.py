@@ -219,7 +219,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(monkeypatch):
 
 
 def test_a_loss_that_is_not_finite_is_never_saved_and_the_advice_works():
-    assert "not finite" in refusal(ocarl_ppo, f"{TINY} --learning-rate 1e9 --save-every 1")
+    assert "not finite" in refusal(ocarl_ppo, f"{TINY} --learning-rate 1e9 --update-epochs 2 --save-every 1")
     assert saved_step() == -1 and not Path("run/result.json").exists()
     assert tiny(ocarl_ppo, "--learning-rate 1e-3")["steps"] == 64
 

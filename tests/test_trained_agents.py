@@ -80,7 +80,7 @@ def test_fine_tuning_starts_from_the_weights_alone_and_is_recorded(script):
     tuned = tiny(script, "--init-from first --env-id Hunter-Z4C4-v0 --seed 2 --learning-rate 1e-12")
     before, after = ({name: x for name, x in checkpoint(y)["agent"].items() if "." in name} for y in ("first", "run"))
     torch.testing.assert_close(after, before)
-    assert checkpoint()["optimizer"]["state"][0]["step"] == checkpoint("first")["optimizer"]["state"][0]["step"]
+    assert [checkpoint(x)["optimizer"]["param_groups"][0]["step"] for x in ("first", "run")] == [4, 4]
     assert (tuned["started_from"]["env_id"], tuned["started_from"]["steps"]) == ("Hunter-Z1C1-v0", 64)
     assert scratch["started_from"] is None and tuned["steps"] == 64
 
