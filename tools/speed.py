@@ -179,7 +179,8 @@ def measure(part: Part) -> dict[str, float]:
     figures: dict[str, float] = {}
     for preset, rollouts in (("paper", 1), ("quick", 10)):
         if part == "sb3":
-            ours, theirs = loop_rate(cnn_ppo, preset, rollouts), alone(sb3_rate, preset, rollouts)
+            ours = loop_rate(cnn_ppo, f"{preset} --optimizer adam", rollouts)  # as theirs
+            theirs = alone(sb3_rate, preset, rollouts)
             figures |= {
                 f"{preset} cnn steps/s": ours,
                 f"{preset} sb3 steps/s": theirs,
