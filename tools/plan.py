@@ -22,7 +22,7 @@ from tools.jobs import ROOT, Job, Step
 
 # Steps a second on one core, roughly, for a first estimate and Slurm's time limit. The first match counts.
 SPEEDS = {"random_play": 3000, "paper focus": 1, "focus_continuous": 70, "focus": 120, "paper smorl": 700}
-SPEEDS |= {"paper": 105, "impala (ocarl|rrl|cnn)": 200, "Crafter": 700, "smorl|cnn": 2200, "": 1200}
+SPEEDS |= {"paper": 105, "impala (ocarl|rrl|cnn)": 200, "Crafter": 700, "smorl": 4000, "": 1200}
 SEQUEL_SHARE = 0.25  # of the time of the run that it follows
 ONLY_WHERE_KNOWN = ("detector", "trust-detector", "device", "trust-code")  # other flags must suit every script
 
