@@ -144,7 +144,7 @@ class Run:
     def preset(self) -> dict[str, Any]:
         """The settings of its preset when it began. The first results do not say."""
         values = self.args.get("preset_values")
-        if values and self.args.get("pretrained") is True:  # an agent may have shipped before its preset took its values
+        if values and self.args.get("pretrained") is True:  # it may have shipped before the preset took its values
             values = {name: self.args[name] for name in values}
         return {} if values is None else (self.get("defaults") or {}) | values
 
