@@ -137,7 +137,7 @@ def other_settings() -> Rows:
     yield "Method", "Trained on", "Flags", "Its own task", "Z4C4", "Shots"
     rows = []
     for pattern, flags in {"ent1": "--ent-coef 0.01", "lr5e-4-ent2": "--ent-coef 0.02 --learning-rate 5e-4"}.items():
-        rows.append((f"--preset impala {flags} --seed 11", *results(f"search/*__impala-{pattern}")))
+        rows.append((f"--preset impala {flags} --seed 11", results(f"search/*__impala-{pattern}")[0]))
     for run in results("paper/*"):
         rows.append((f"--total-timesteps {run['steps']}" + " --bfloat16" * run["args"].get("bfloat16", False), run))
     for flags, run in rows:
