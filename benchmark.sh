@@ -6,15 +6,18 @@ set -eo pipefail
 # method NAME TASKS SCRIPT [FLAG...]         adds runs to it. Its TASKS give way to --tasks, and `all` is the suite's.
 # question NAME TASKS METHOD [FLAG...]       adds an evaluation of each of that method's finished runs.
 # sequel NAME TASKS METHOD [FLAG...]         adds a fine-tuning of each of that method's pretrained.pt.
+# seeds SEEDS METHOD...                      gives these methods other seeds than the suite's. --seeds overrides both.
 # A NAME may end in /VARIANT, which tells its folders from those of the same script's other methods.
 list=''
 suite() { list+="suite $*"$'\n'; }
 method() { list+="method $*"$'\n'; }
 question() { list+="question $*"$'\n'; }
 sequel() { list+="sequel $*"$'\n'; }
+seeds() { list+="seeds $*"$'\n'; }
 
 simple_tasks=Z1C0-Z0C1,Z1C1,Z4C0-Z0C4
 mixed_tasks=Z1C0-Z0C1,Z4C0-Z0C4
+twelve=1-10,13,14 # 11 and 12 tuned the quick preset
 
 comparison() { # Fig. 3 and 5, and Table 1
   method ocarl all ocarl_ppo.py
@@ -47,10 +50,13 @@ suite quick quick 1-6 $simple_tasks,Z4C4 --methods ocarl,rrl,smorl,cnn
 comparison
 ablations $mixed_tasks all
 random_play
+seeds $twelve ocarl rrl
 
 suite ablations quick 1-6 $simple_tasks,Z4C4 --methods ocarl,no-ocap,no-ocmr,drop,modules --shares quick
 comparison
 ablations $mixed_tasks all
+seeds $twelve ocarl rrl modules
+seeds 1-3 drop
 
 suite impala impala 1-4 $simple_tasks,Z4C4
 comparison

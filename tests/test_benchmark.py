@@ -72,15 +72,18 @@ def run(words, root=ROOT):
 
 def test_the_default_is_the_quick_comparison_seed_by_seed(commands):
     runs = settings(commands(""))
-    assert [run["seed"] for run in runs] == [seed for seed in range(1, 7) for _ in range(16)]
+    runs_of_seed = dict.fromkeys(range(1, 7), 16) | dict.fromkeys([7, 8, 9, 10, 13, 14], 8)
+    assert [run["seed"] for run in runs] == list(Counter(runs_of_seed).elements())
+    assert {run["script"] for run in runs if run["seed"] > 6} == {"ocarl_ppo", "rrl_ppo"}
     assert len({(run["script"], run["env_id"]) for run in runs}) == 16 and {run["preset"] for run in runs} == {"quick"}
-    assert re.search(r"96 to run.*\nEstimate: \d+ h \d+ min", commands.plan)
+    assert re.search(r"14 of ocarl, rrl; 1 2 3 4 5 6 of smorl, cnn\n144 to run.*\nEstimate: \d+ h \d+ min", commands.plan)
 
 
 @pytest.mark.parametrize(
     ("words", "count", "preset", "steps"),
     [
-        ("ablations", 6 * (4 + 4 + 4), "quick", ocarl_ppo.PRESETS["quick"]["total_timesteps"]),
+        ("ablations", 12 * 4 + 6 * 4 + 3 * 4, "quick", ocarl_ppo.PRESETS["quick"]["total_timesteps"]),
+        ("ablations --seeds 11", 4 + 4 + 4, "quick", ocarl_ppo.PRESETS["quick"]["total_timesteps"]),
         ("paper --seeds 12", 16 + 6 + 4, "paper", 5_000_000),
         ("crafter", 3 * 6, "crafter", 1_000_000),
         ("crafter --preset quick", 6, "quick", 307_200),
@@ -96,9 +99,9 @@ def test_what_each_suite_runs(words, count, preset, steps, commands):
     assert Counter((run["preset"], run["total_timesteps"]) for run in runs) == {(preset, steps): count}
 
 
-@pytest.mark.parametrize("suite", ["ablations", "crafter", "focus", "robot"])
+@pytest.mark.parametrize("suite", ["quick", "ablations", "impala", "crafter", "focus", "robot"])
 def test_the_published_results_are_what_a_suite_would_run(suite, commands):
-    assert commands(f"{suite} --seeds 1 --out {shlex.quote(str(ROOT / 'results'))}") == []
+    assert commands(f"{suite} --out {shlex.quote(str(ROOT / 'results'))}") == []
 
 
 def test_each_pretraining_is_fine_tuned_to_every_goal_and_scratch_gets_those_steps_alone(commands):

@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 
@@ -68,7 +69,7 @@ def make_parser(suites: list[Suite]) -> Parser:
         help='names or paths of your scripts, with commas; each may carry flags: "rrl,my_ppo.py --gamma 0.9"',
     )
     add("--tasks", help="such as Z1C1,Z4C0-Z0C4, or whole env ids")
-    add("--seeds", type=read_seeds, help="such as 1,2,3 or 1-12")
+    add("--seeds", type=read_seeds, help="for every method, such as 1,2,3 or 1-12")
     add("--steps", type=read_count, help="steps of training, such as 1e6")
     add("--preset", choices=("quick", "impala", "paper", "crafter"), help="in place of the suite's")
     add("--jobs", type=read_count, help="runs at a time; by default one a core, and at most four a GPU")
@@ -97,7 +98,10 @@ def read_list(text: str) -> list[Suite]:
     for keyword, *words in map(str.split, text.splitlines()):
         if keyword == "suite":
             words, flags = split_at_dashes(words)
-            suites.append((parser.parse_args(words, argparse.Namespace(suite_flags=flags)), []))
+            suites.append((parser.parse_args(words, argparse.Namespace(suite_flags=flags, own_seeds={})), []))
+            continue
+        if keyword == "seeds":
+            suites[-1][0].own_seeds |= dict.fromkeys(words[1:], read_seeds(words[0]))
             continue
         name, tasks, script, *flags = words
         name, _, variant = name.partition("/")
@@ -130,6 +134,8 @@ def read_options(suites: list[Suite], words: list[str]) -> Suite:
         )
     options, methods = next((suite for suite in namesakes if suite[0].preset == given.preset), namesakes[0])
     options.usual_steps, options.has_own_tasks = options.steps, given.tasks is not None
+    if given.seeds:
+        options.own_seeds = {}
     given.tasks = None if given.tasks is None else read_tasks(given.tasks)
     vars(options).update({name: x for name, x in vars(given).items() if x is not None or name not in options})
     options.trust_code |= "--trust-code" in extra
@@ -166,6 +172,13 @@ def choose_methods(options: argparse.Namespace, known: list[Method]) -> list[Met
     return chosen
 
 
+def describe_seeds(seeds_of: dict[str, list[int]]) -> str:
+    groups: dict[str, list[str]] = {}
+    for name, seeds in seeds_of.items():
+        groups.setdefault(" ".join(map(str, seeds)), []).append(name)
+    return "; ".join(f"{seeds} of {', '.join(names)}" if len(groups) > 1 else seeds for seeds, names in groups.items())
+
+
 def find_gpus() -> list[str]:
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
     if visible is None and shutil.which("nvidia-smi"):
@@ -182,10 +195,11 @@ def main(experiments: str, *words: str) -> int:
     )
     chosen, planner = choose_methods(options, known), plan.Planner(options, known)
     todo: list[jobs.Job] = []
+    seeds_of = {method.name: options.own_seeds.get(method.name, options.seeds) for method in chosen}
     seed_ends = set()
     with contextlib.redirect_stdout(sys.stderr):  # a game may print
-        for seed in options.seeds:  # seed by seed, so that an early stop leaves a whole comparison
-            todo += planner.jobs(chosen, seed)
+        for seed in dict.fromkeys(chain(*seeds_of.values())):  # so that an early stop leaves a whole comparison
+            todo += planner.jobs([method for method in chosen if seed in seeds_of[method.name]], seed)
             seed_ends.add(len(todo))
 
     home = Path(options.out, options.suite)
@@ -200,7 +214,7 @@ def main(experiments: str, *words: str) -> int:
         f"Suite {options.suite}, {options.preset} preset, into {home}",
         f"  methods: {options.methods or ','.join(dict.fromkeys(x.name for x in chosen))}",
         f"  tasks:   {' '.join(options.tasks)}",
-        f"  seeds:   {' '.join(map(str, options.seeds))}",
+        f"  seeds:   {describe_seeds(seeds_of)}",
         f"{len(todo)} to run and {planner.finished} finished; {slots} at a time.",
         f"Estimate: {hours} h {minutes} min on typical CPU cores. As the runs go on, the time left is measured here.",
     ]
