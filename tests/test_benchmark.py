@@ -76,7 +76,9 @@ def test_the_default_is_the_quick_comparison_seed_by_seed(commands):
     assert [run["seed"] for run in runs] == list(Counter(runs_of_seed).elements())
     assert {run["script"] for run in runs if run["seed"] > 6} == {"ocarl_ppo", "rrl_ppo"}
     assert len({(run["script"], run["env_id"]) for run in runs}) == 16 and {run["preset"] for run in runs} == {"quick"}
-    assert re.search(r"14 of ocarl, rrl; 1 2 3 4 5 6 of smorl, cnn\n144 to run.*\nEstimate: \d+ h \d+ min", commands.plan)
+    assert re.search(
+        r"14 of ocarl, rrl; 1 2 3 4 5 6 of smorl, cnn\n144 to run.*\nEstimate: \d+ h \d+ min", commands.plan
+    )
 
 
 @pytest.mark.parametrize(
