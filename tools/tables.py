@@ -133,17 +133,35 @@ def search() -> Rows:
         yield METHODS[script], *(", ".join(f"{run['eval'][Z4C4]['return_mean']:.1f}" for run in x) for x in cells)
 
 
-def other_settings() -> Rows:
+def single_runs(rows: list[tuple[str, Result]]) -> Rows:
+    """A row for each run, beside its flags."""
     yield "Method", "Trained on", "Flags", "Its own task", "Z4C4", "Shots"
+    for flags, run in rows:
+        task, shots = run["args"]["env_id"], run["eval"][Z4C4]["shot_rate"]
+        scores = (f"{run['eval'][test]['return_mean']:.2f}" for test in (task, Z4C4))
+        yield METHODS[run["script"]], short(task), f"`{flags}`" if flags else "none", *scores, f"{shots:.0%}"
+
+
+def paper_runs(whole: bool) -> list[tuple[str, Result]]:
+    """Those of the paper's length, or the shorter ones, each beside the flags that change a default."""
+    rows = []
+    for run in results("paper/*"):
+        changed = ocarl_ppo.changes(ocarl_ppo.stored_args(run), ocarl_ppo.Args(env_id=run["args"]["env_id"]))
+        if whole == ("total_timesteps" not in changed):
+            flags = (ocarl_ppo.flag(name) + ("" if x is True else f" {x}") for name, x in changed.items())
+            rows.append((" ".join(flags), run))
+    return rows
+
+
+def full_length() -> Rows:
+    yield from single_runs(paper_runs(whole=True))
+
+
+def other_settings() -> Rows:
     rows = []
     for pattern, flags in {"ent1": "--ent-coef 0.01", "lr5e-4-ent2": "--ent-coef 0.02 --learning-rate 5e-4"}.items():
         rows.append((f"--preset impala {flags} --seed 11", results(f"search/*__impala-{pattern}")[0]))
-    for run in results("paper/*"):
-        rows.append((f"--total-timesteps {run['steps']}" + " --bfloat16" * run["args"].get("bfloat16", False), run))
-    for flags, run in rows:
-        task, shots = run["args"]["env_id"], run["eval"][Z4C4].get("shot_rate")
-        scores = (f"{run['eval'][test]['return_mean']:.2f}" for test in (task, Z4C4))
-        yield METHODS[run["script"]], short(task), f"`{flags}`", *scores, "-" if shots is None else f"{shots:.0%}"
+    yield from single_runs(rows + paper_runs(whole=False))
 
 
 def modules() -> Rows:
@@ -300,6 +318,7 @@ def speed() -> Rows:
 ALL_TABLES = (
     headline,
     claims,
+    full_length,
     parts,
     dropped,
     search,
