@@ -577,8 +577,9 @@ def _syntax_id(source: bytes) -> str:
     def outline(node: Any) -> Any:
         if isinstance(node, list):
             return [outline(part) for part in node if matters(part)]
-        if isinstance(node, ast.AST):  # without empty fields, which vary with Python's version
-            return [type(node).__name__, {name: outline(x) for name, x in ast.iter_fields(node) if x not in (None, [])}]
+        if isinstance(node, ast.AST):  # without empty fields and an import's laziness, which vary with Python's version
+            parts = {name: x for name, x in ast.iter_fields(node) if x not in (None, []) and name != "is_lazy"}
+            return [type(node).__name__, {name: outline(x) for name, x in parts.items()}]
         return repr(node)
 
     def matters(node: Any) -> bool:

@@ -88,7 +88,7 @@ def lay_out(tables: Any, dice: Any, materials: np.ndarray) -> np.ndarray:
     squares = (np.arange(SIZE) - SIZE // 2) ** 2
     from_start = np.sqrt(squares[:, None] + squares)
     for x, y in np.ndindex(SIZE, SIZE):
-        materials[x, y], tunnels[x, y] = terrain(tables, dice, x, y, from_start[x, y])
+        materials[x, y], tunnels[x, y] = terrain(tables, dice, x, y, from_start[x, y])  # type: ignore[arg-type]
     for x, y in np.ndindex(SIZE, SIZE):
         if materials[x, y] not in (GRASS, PATH, SAND):
             continue

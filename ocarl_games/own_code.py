@@ -55,8 +55,8 @@ class Dice:
         self.python = random.Random(seed).getstate()
 
     def swap(self, *_: Any) -> None:
-        theirs = np.random.get_bit_generator(), random.getstate()  # type: ignore[attr-defined]
-        np.random.set_bit_generator(self.numpy)  # type: ignore[attr-defined]
+        theirs = np.random.get_bit_generator(), random.getstate()
+        np.random.set_bit_generator(self.numpy)
         random.setstate(self.python)
         self.numpy, self.python = theirs
 

@@ -60,6 +60,8 @@ def make_task(env_id: str) -> gym.Env:
             raise GameError(f'{env_id} needs Gymnasium-Robotics: pip install ".[robot]"')
         with contextlib.redirect_stderr(io.StringIO()):  # it prints a notice about tasks that we do not use
             importlib.import_module("gymnasium_robotics")
+        for name in ("mjJNT_HINGE", "mjJNT_SLIDE"):  # it compares these to NumPy integers, which no enum equals
+            setattr(mujoco.mjtJoint, name, int(getattr(mujoco.mjtJoint, name)))
     sys.path.append(os.getcwd())  # for the module of module:Id
     try:
         env = gym.make(env_id)

@@ -12,6 +12,7 @@ import space_pretrain as space
 from helpers import refusal, result, tiny
 
 FRAMES = hunter_env.make_envs("Hunter-Z4C4-v0", 6).reset(seed=0)[0]
+MEDIAN_CUT = Image.Quantize.MEDIANCUT  # it keeps a frame's colours, where they fit
 GREY = FRAMES[..., 1:2].repeat(3, 3)
 
 
@@ -26,7 +27,7 @@ def turned(frame, path):
     [
         ("png", lambda x, path: Image.fromarray(x).save(path), FRAMES, 0),
         ("PNG", lambda x, path: Image.fromarray(x).convert("RGBA").save(path), FRAMES, 0),
-        ("png", lambda x, path: Image.fromarray(x).quantize(256).save(path), FRAMES, 0.5),
+        ("png", lambda x, path: Image.fromarray(x).quantize(256, MEDIAN_CUT).save(path), FRAMES, 0.5),
         ("png", lambda x, path: Image.fromarray(x[..., 1]).save(path), GREY, 0),
         ("png", lambda x, path: Image.fromarray(x[..., 1]).convert("LA").save(path), GREY, 0),
         ("png", lambda x, path: Image.fromarray(x[..., 1].astype(np.uint16) * 257).save(path), GREY, 0),

@@ -49,6 +49,13 @@ def test_code_has_changed_when_its_syntax_tree_has(old, new, is_change):
     assert (hunter_env.code_id("copy.py") != cnn_ppo.CODE) == is_change
 
 
+def test_code_keeps_the_id_that_stored_runs_know_from_python_3_11():
+    imports = "import os\nfrom math import pi\n"
+    function = 'def area(r: float = 0) -> float:\n    return {k: pi * r**2 for k in f"{os.sep!r:>2}"}\n'
+    Path("copy.py").write_text(imports + function)
+    assert hunter_env.code_id("copy.py") == "3713878a"
+
+
 def test_edited_code_never_takes_the_old_codes_result_for_its_own(edit):
     first = tiny(edit())
     edited = edit(*ANOTHER_LOSS)
