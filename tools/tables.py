@@ -46,6 +46,7 @@ CRAFTER_PUBLISHED = {
     "PPO with a large ResNet": "15.6: all of 1M steps (Moon et al. 2023)",
     "Achievement Distillation": "21.8: all of 1M steps (Moon et al. 2023)",
 }
+CRAFTER_TRIALS = {"apart": "", "base": "", "merge": ", and `merge_dims=True` in `make_optimizer`"}  # -> any edit
 
 
 def results(pattern: str) -> list[Result]:
@@ -142,14 +143,19 @@ def single_runs(rows: list[tuple[str, Result]]) -> Rows:
         yield METHODS[run["script"]], short(task), f"`{flags}`" if flags else "none", *scores, f"{shots:.0%}"
 
 
+def as_typed(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return ocarl_ppo.flag(name if value else f"no_{name}")
+    return f"{ocarl_ppo.flag(name)} {value}"
+
+
 def paper_runs(whole: bool) -> list[tuple[str, Result]]:
     """Those of the paper's length, or the shorter ones, each beside the flags that change a default."""
     rows = []
     for run in results("paper/*"):
         changed = ocarl_ppo.changes(ocarl_ppo.stored_args(run), ocarl_ppo.Args(env_id=run["args"]["env_id"]))
         if whole == ("total_timesteps" not in changed):
-            flags = (ocarl_ppo.flag(name) + ("" if x is True else f" {x}") for name, x in changed.items())
-            rows.append((" ".join(flags), run))
+            rows.append((" ".join(as_typed(name, x) for name, x in changed.items()), run))
     return rows
 
 
@@ -212,6 +218,17 @@ def crafter_scores() -> Rows:
     for name in CRAFTER_PUBLISHED | ours:
         cells = (summary((run.get("crafter", *x) for run in ours.get(name, ())), seeds=False) for x in figures)
         yield name, *cells, CRAFTER_PUBLISHED.get(name, "-")
+
+
+def crafter_search() -> Rows:
+    """A row for each trial, with the flags that it adds to the first one's."""
+    first, *_ = trials = [results(f"crafter-search/*__{variant}") for variant in CRAFTER_TRIALS]
+    yield "Added flags", "Score, all episodes", "Score, last tenth"
+    for runs, edit in zip(trials, CRAFTER_TRIALS.values(), strict=True):
+        changed = ocarl_ppo.changes(ocarl_ppo.stored_args(runs[0]), ocarl_ppo.stored_args(first[0]))
+        flags = " ".join(as_typed(name, x) for name, x in changed.items())
+        scores = (", ".join(f"{run['crafter'][x]['score']:.2f}" for run in runs) for x in ("all", "final_window"))
+        yield f"`{flags}`{edit}" if flags else "none", *scores
 
 
 def crafter_claims() -> Rows:
@@ -327,6 +344,7 @@ ALL_TABLES = (
     skeletons,
     crafter_scores,
     crafter_claims,
+    crafter_search,
     focus_on_hunter,
     robot,
     other_games,
