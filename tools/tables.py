@@ -46,7 +46,7 @@ CRAFTER_PUBLISHED = {
     "PPO with a large ResNet": "15.6: all of 1M steps (Moon et al. 2023)",
     "Achievement Distillation": "21.8: all of 1M steps (Moon et al. 2023)",
 }
-CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr3e-3"), "")  # a folder's ending -> the script's edit
+CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr7e-4", "lr3e-3"), "")  # variant -> the script's edit
 CRAFTER_TRIALS["merge"] = ", and `merge_dims=True` in `make_optimizer`"
 
 
