@@ -46,7 +46,8 @@ CRAFTER_PUBLISHED = {
     "PPO with a large ResNet": "15.6: all of 1M steps (Moon et al. 2023)",
     "Achievement Distillation": "21.8: all of 1M steps (Moon et al. 2023)",
 }
-CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr7e-4", "lr3e-3"), "")  # variant -> the script's edit
+# The ending of each trial's folders, and its edit of the script.
+CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr7e-4", "lr3e-3", "horizon"), "")
 CRAFTER_TRIALS["merge"] = ", and `merge_dims=True` in `make_optimizer`"
 
 
