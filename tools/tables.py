@@ -47,7 +47,7 @@ CRAFTER_PUBLISHED = {
     "Achievement Distillation": "21.8: all of 1M steps (Moon et al. 2023)",
 }
 # The ending of each trial's folders, and its edit of the script.
-CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr7e-4", "lr3e-3", "horizon", "entropy"), "")
+CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr7e-4", "lr3e-3", "horizon", "entropy", "entropy4"), "")
 CRAFTER_TRIALS["merge"] = ", and `merge_dims=True` in `make_optimizer`"
 CRAFTER_TRIALS["wide"] = ", and `FEATURES = 64` and `HIDDEN = 128`"
 
