@@ -4,6 +4,8 @@ A table stands between `<!-- table: NAME -->` and `<!-- end -->`. The function N
 """
 
 import functools
+import importlib
+import itertools
 import json
 import math
 import re
@@ -46,6 +48,7 @@ CRAFTER_PUBLISHED = {
     "PPO with a large ResNet": "15.6: all of 1M steps (Moon et al. 2023)",
     "Achievement Distillation": "21.8: all of 1M steps (Moon et al. 2023)",
 }
+CRAFTER_SOAP = "--preset crafter --optimizer soap --learning-rate 1.5e-3"
 # The ending of each trial's folders, and its edit of the script.
 CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr7e-4", "lr3e-3", "horizon", "entropy", "entropy4"), "")
 CRAFTER_TRIALS["merge"] = ", and `merge_dims=True` in `make_optimizer`"
@@ -224,14 +227,16 @@ def crafter_scores() -> Rows:
 
 
 def crafter_search() -> Rows:
-    """A row for each trial, with the flags that it adds to the first one's."""
-    first, *_ = trials = [results(f"crafter-search/*__{variant}") for variant in CRAFTER_TRIALS]
-    yield "Added flags", "Score, all episodes", "Score, last tenth"
-    for runs, edit in zip(trials, CRAFTER_TRIALS.values(), strict=True):
-        changed = ocarl_ppo.changes(ocarl_ppo.stored_args(runs[0]), ocarl_ppo.stored_args(first[0]))
-        flags = " ".join(as_typed(name, x) for name, x in changed.items())
-        scores = (", ".join(f"{run['crafter'][x]['score']:.2f}" for run in runs) for x in ("all", "final_window"))
-        yield f"`{flags}`{edit}" if flags else "none", *scores
+    """A row for each trial, with the flags that it adds to CRAFTER_SOAP."""
+    yield "Method", "Added flags", "Score, all episodes", "Score, last tenth"
+    for name, (variant, edit) in itertools.product(SCRIPTS, CRAFTER_TRIALS.items()):
+        pattern = f"crafter-search/*__{name}__*__{variant}"
+        if any((ROOT / "results").glob(pattern)):
+            runs, script = results(pattern), importlib.import_module(name)
+            start = script.parse_args([*CRAFTER_SOAP.split(), "--seed", str(runs[0]["args"]["seed"])])
+            flags = " ".join(as_typed(*x) for x in script.changes(script.stored_args(runs[0]), start).items())
+            scores = (", ".join(f"{run['crafter'][x]['score']:.2f}" for run in runs) for x in ("all", "final_window"))
+            yield METHODS[name], f"`{flags}`{edit}" if flags else "none", *scores
 
 
 def crafter_claims() -> Rows:
