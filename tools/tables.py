@@ -50,9 +50,11 @@ CRAFTER_PUBLISHED = {
 }
 CRAFTER_SOAP = "--preset crafter --optimizer soap --learning-rate 1.5e-3"
 # The ending of each trial's folders, and its edit of the script.
-CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr7e-4", "lr3e-3", "horizon", "entropy", "entropy4"), "")
+CRAFTER_TRIALS = dict.fromkeys(("apart", "base", "epochs2", "lr7e-4", "lr3e-3", "horizon"), "")
+CRAFTER_TRIALS |= dict.fromkeys(("entropy", "entropy4", "no-ocmr"), "")
 CRAFTER_TRIALS["merge"] = ", and `merge_dims=True` in `make_optimizer`"
 CRAFTER_TRIALS["wide"] = ", and `FEATURES = 64` and `HIDDEN = 128`"
+CRAFTER_TRIALS["summary"] = ", and 256 outputs of each f_c, to which Z-hat is padded with zeros"
 
 
 def results(pattern: str) -> list[Result]:
